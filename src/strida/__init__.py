@@ -1,0 +1,1 @@
+"""Strida compiles neural networks to native code for the machine it runs on."""

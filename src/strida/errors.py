@@ -1,0 +1,29 @@
+"""Every error that Strida raises on purpose."""
+
+
+class StridaError(Exception):
+    """The base of all Strida's errors."""
+
+
+class ModelError(StridaError):
+    """The model is damaged or invalid."""
+
+
+class UnsupportedError(StridaError):
+    """The model or request is valid, but needs something that Strida lacks."""
+
+
+class InputError(StridaError):
+    """An input or argument does not fit the model."""
+
+
+class DeviceError(StridaError):
+    """The device is missing, lost, or out of memory."""
+
+
+class LimitError(StridaError):
+    """The model or run goes past a documented limit."""
+
+
+class Stopped(StridaError):
+    """The run was cancelled or timed out."""

@@ -1,0 +1,147 @@
+"""Reads ONNX files into the model graph."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, TensorProto, helper, numpy_helper
+
+from strida.errors import ModelError, UnsupportedError
+from strida.formats.files import ModelFile
+from strida.ir.dtypes import Array, DType, is_narrow
+from strida.ir.graph import Graph, Node, TensorInfo
+
+# The metadata entry that holds state bindings, as a JSON object from initializer to new value.
+STATE_KEY = "strida.state"
+
+
+def read(file: ModelFile) -> Graph:
+    model = onnx.ModelProto()
+    try:
+        model.ParseFromString(memoryview(file.data))  # type: ignore[arg-type]
+    except DecodeError as error:
+        raise ModelError(f"{file.name} is not a whole ONNX model; it may be truncated or damaged") from error
+    if not model.HasField("graph") or not model.opset_import:
+        raise ModelError(f"{file.name} is not a whole ONNX model: it lacks a graph or an opset")
+    if model.functions:
+        try:
+            model = onnx.inliner.inline_local_functions(model, convert_version=True)
+        except (RuntimeError, onnx.checker.ValidationError) as error:
+            raise ModelError(f"{file.name} has invalid local functions: {error}") from error
+    graph = Reader(file, opsets_of(model)).graph(model.graph)
+    graph.metadata = {entry.key: entry.value for entry in model.metadata_props}
+    graph.state = dict(json.loads(graph.metadata.pop(STATE_KEY, "{}")))
+    # The writer lists new state values as outputs, so that other engines can carry the state themselves.
+    extra = json.loads(graph.metadata.pop(f"{STATE_KEY}.outputs", "[]"))
+    graph.outputs = [info for info in graph.outputs if info.name not in extra]
+    return graph
+
+
+def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in owner.opset_import}
+
+
+def dtype_of(code: int) -> DType:
+    """The dtype that an ONNX type number stands for."""
+    if code not in helper.get_all_tensor_dtypes():
+        raise ModelError(f"{code} is not an ONNX element type")
+    return helper.tensor_dtype_to_np_dtype(code)
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+class Reader:
+    """Turns protobuf messages into dataclasses."""
+
+    def __init__(self, file: ModelFile, opsets: Mapping[str, int]) -> None:
+        self.file, self.opsets = file, opsets
+
+    def graph(self, proto: onnx.GraphProto) -> Graph:
+        initializers = {tensor.name: self.array(tensor) for tensor in proto.initializer}
+        initializers |= {sparse.values.name: self.dense(sparse) for sparse in proto.sparse_initializer}
+        inputs = [self.info(value.name, value.type) for value in proto.input if value.name not in initializers]
+        outputs = [self.info(value.name, value.type) for value in proto.output]
+        return Graph(inputs, outputs, [self.node(node) for node in proto.node], initializers, proto.name)
+
+    def node(self, proto: onnx.NodeProto) -> Node:
+        domain = _domain(proto.domain)
+        attributes = {attribute.name: self.attribute(attribute) for attribute in proto.attribute}
+        opset = self.opsets.get(domain, 1)
+        return Node(proto.op_type, list(proto.input), list(proto.output), attributes, proto.name, domain, opset)
+
+    def attribute(self, proto: AttributeProto) -> Any:
+        value = helper.get_attribute_value(proto)
+        return [self._plain(item) for item in value] if isinstance(value, list) else self._plain(value)
+
+    def _plain(self, value: Any) -> Any:
+        match value:
+            case bytes():
+                return value.decode(errors="surrogateescape")
+            case TensorProto():
+                return self.array(value)
+            case onnx.SparseTensorProto():
+                return self.dense(value)
+            case onnx.GraphProto():
+                return self.graph(value)
+            case onnx.TypeProto():
+                return self.info("", value)
+        return value
+
+    def info(self, name: str, proto: onnx.TypeProto) -> TensorInfo:
+        match proto.WhichOneof("value"):
+            case None:
+                return TensorInfo(name)
+            case "sequence_type":
+                return replace(self.info(name, proto.sequence_type.elem_type), kind="sequence")
+            case "optional_type":
+                inner = self.info(name, proto.optional_type.elem_type)
+                return replace(inner, kind="optional sequence" if inner.kind == "sequence" else "optional tensor")
+            case "tensor_type":
+                tensor = proto.tensor_type
+                shape = tuple(_size(dim, f"{name}_{axis}") for axis, dim in enumerate(tensor.shape.dim))
+                dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
+                return TensorInfo(name, dtype, shape if tensor.HasField("shape") else None)
+            case other:
+                raise UnsupportedError(f'"{name}" has a {other}; Strida takes tensors, sequences and optionals')
+
+    def array(self, proto: TensorProto) -> Array:
+        dtype = dtype_of(proto.data_type)
+        if any(size < 0 for size in proto.dims):
+            raise ModelError(f'the weight "{proto.name}" has the shape {list(proto.dims)}')
+        try:
+            if proto.data_location != TensorProto.EXTERNAL:
+                return numpy_helper.to_array(proto)
+            entries = {entry.key: entry.value for entry in proto.external_data}
+            data = memoryview(self.file.neighbour(entries.get("location", "")))[int(entries.get("offset", 0)) :]
+            if not is_narrow(dtype):
+                return np.frombuffer(data, dtype, math.prod(proto.dims)).reshape(proto.dims)
+            packed = bytes(data[: int(entries.get("length", len(data)))])
+            return numpy_helper.to_array(TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=packed))
+        except (ValueError, OverflowError) as error:
+            raise ModelError(f'the weight "{proto.name}" does not hold {list(proto.dims)} values: {error}') from error
+
+    def dense(self, proto: onnx.SparseTensorProto) -> Array:
+        values, indices = self.array(proto.values), self.array(proto.indices)
+        array = np.zeros(tuple(proto.dims), values.dtype)
+        if indices.ndim == 1:
+            array.flat[indices] = values
+        else:
+            array[tuple(indices.T)] = values
+        return array
+
+
+def _size(dim: onnx.TensorShapeProto.Dimension, fallback: str) -> int | str:
+    """Exporters mark an open size with a name, with nothing, with "?" or with -1."""
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return dim.dim_value
+    return dim.dim_param if dim.dim_param not in ("", "?") else fallback

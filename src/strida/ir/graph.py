@@ -1,0 +1,86 @@
+"""The model graph: ONNX operators in small dataclasses. Every format and `strida.expr` produce this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from strida.ir.dtypes import Array, DType
+
+OPSET = 23  # the ONNX version that translated and hand-built graphs speak
+
+# Strida's one operator of its own is `While`, with the graph attributes `cond` and `body`. Both take the
+# node's inputs; `cond` gives one boolean and `body` the next values. Saving turns it into ONNX's Loop.
+OWN_DOMAIN = "strida"
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output. An open size is its name; `None` stands for what the model does not declare."""
+
+    name: str
+    dtype: DType | None = None
+    shape: tuple[int | str, ...] | None = None
+    kind: Literal["tensor", "sequence", "optional tensor", "optional sequence"] = "tensor"
+
+
+@dataclass
+class Node:
+    """One operator. An omitted input or output is the empty name.
+
+    Attributes are ints, floats, strings, arrays, graphs, TensorInfos (for types) or lists of them.
+    """
+
+    op: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    name: str = ""
+    domain: str = ""
+    opset: int = OPSET
+
+    @property
+    def label(self) -> str:
+        """How messages refer to this node."""
+        return f'{self.op} "{self.name or next(iter(self.outputs), "")}"'
+
+    def subgraphs(self) -> list[Graph]:
+        return [value for value in self.attributes.values() if isinstance(value, Graph)]
+
+    def reads(self) -> list[str]:
+        """Its inputs, and whatever its subgraphs capture from around it."""
+        captured = [name for graph in self.subgraphs() for name in graph.captures()]
+        return [name for name in self.inputs if name] + captured
+
+
+@dataclass(eq=False)
+class Graph:
+    """Nodes in an order in which they can run. A subgraph may read the names of the graphs around it."""
+
+    inputs: list[TensorInfo] = field(default_factory=list)
+    outputs: list[TensorInfo] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    initializers: dict[str, Array] = field(default_factory=dict)
+    name: str = "main"
+    # Main graph only: after a run, each of these initializers takes the value of the tensor it maps to.
+    state: dict[str, str] = field(default_factory=dict)
+    metadata: dict[str, str] = field(default_factory=dict)
+
+    def defined(self) -> set[str]:
+        """The names that this graph itself gives a value."""
+        made = {name for node in self.nodes for name in node.outputs if name}
+        return made | {info.name for info in self.inputs} | set(self.initializers)
+
+    def captures(self) -> list[str]:
+        """The names that it reads from the graphs around it."""
+        defined = self.defined()
+        read = [name for node in self.nodes for name in node.reads()] + [info.name for info in self.outputs]
+        return [name for name in dict.fromkeys(read) if name not in defined]
+
+    def walk(self) -> Iterator[Graph]:
+        """This graph and all those nested in it, depth first."""
+        yield self
+        for node in self.nodes:
+            for graph in node.subgraphs():
+                yield from graph.walk()
