@@ -1,0 +1,150 @@
+"""Writes the model graph as standard ONNX."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from strida.errors import InputError, LimitError
+from strida.formats.onnx_reader import STATE_KEY
+from strida.ir.dtypes import BOOL, INT64, STRING, Array
+from strida.ir.graph import OPSET, OWN_DOMAIN, Graph, Node, TensorInfo
+from strida.ir.graph_builder import Names
+from strida.ir.rename import all_names, inline
+
+INLINE_LIMIT = 2**31 - 2**26  # protobuf stops at 2 GB, and the nodes need some of that
+_SMALLEST_EXTERNAL = 1024  # bytes; shape inference in other tools needs small constants inline
+_ALIGNMENT = 4096  # lets readers map each weight
+
+
+def to_bytes(graph: Graph) -> bytes:
+    if _weight_bytes(graph) > INLINE_LIMIT:
+        raise LimitError("ONNX holds at most 2 GB in one piece; use save(), which writes a separate weights file")
+    return _Writer(graph).model().SerializeToString()
+
+
+def save(graph: Graph, path: str | os.PathLike[str]) -> None:
+    """Replaces `path` in one step, so that a failure leaves whatever was there whole."""
+    target = Path(path).expanduser()
+    # The weights file gets a new name each time: the model that is being replaced still needs its own.
+    weights = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.data")
+    draft = weights.with_suffix(".tmp")
+    try:
+        if _weight_bytes(graph) > INLINE_LIMIT:
+            with weights.open("wb") as file:
+                model = _Writer(graph, file).model()
+        else:
+            model = _Writer(graph).model()
+        draft.write_bytes(model.SerializeToString())
+        draft.replace(target)
+    except BaseException as error:
+        weights.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
+        if isinstance(error, OSError):
+            raise InputError(f"cannot write {target}: {error.strerror}") from error
+        raise
+
+
+def _weight_bytes(graph: Graph) -> int:
+    return sum(array.nbytes for part in graph.walk() for array in part.initializers.values())
+
+
+class _Writer:
+    def __init__(self, main: Graph, weights: BinaryIO | None = None) -> None:
+        self.main, self.weights = main, weights
+        self.names = Names(all_names(main))
+        self.opsets: dict[str, int] = {}
+
+    def model(self) -> onnx.ModelProto:
+        main, metadata = self.main, dict(self.main.metadata)
+        if main.state:
+            listed = {info.name for info in main.outputs}
+            extra = {new: main.initializers[name] for name, new in main.state.items() if new not in listed}
+            infos = [TensorInfo(name, array.dtype, array.shape) for name, array in extra.items()]
+            main = replace(main, outputs=main.outputs + infos)
+            metadata |= {STATE_KEY: json.dumps(main.state), f"{STATE_KEY}.outputs": json.dumps(list(extra))}
+        graph = self.graph(main)
+        opsets = [helper.make_opsetid(domain, version) for domain, version in ({"": OPSET} | self.opsets).items()]
+        # From IR version 4 on, an initializer need not be listed as an input.
+        version = max(4, helper.find_min_ir_version_for(opsets, ignore_unknown=True))
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=version, producer_name="strida")
+        helper.set_model_props(model, metadata)
+        return model
+
+    def graph(self, graph: Graph) -> onnx.GraphProto:
+        flat = Graph(initializers=dict(graph.initializers))
+        for node in graph.nodes:
+            flat.nodes.append(self.while_as_loop(node, flat) if node.domain == OWN_DOMAIN else node)
+        return helper.make_graph(
+            [self.node(node) for node in flat.nodes],
+            graph.name or "graph",
+            [helper.make_value_info(info.name, _type(info)) for info in graph.inputs],
+            [helper.make_value_info(info.name, _type(info)) for info in graph.outputs],
+            [self.weight(name, array) for name, array in flat.initializers.items()],
+        )
+
+    def while_as_loop(self, node: Node, around: Graph) -> Node:
+        """Loop has no condition graph, so the test is copied before the loop and to the end of its body."""
+        cond, body = node.attributes["cond"], node.attributes["body"]
+        (first,) = inline(cond, node.inputs, around, self.names)
+        body = replace(body, nodes=list(body.nodes), initializers=dict(body.initializers))
+        (again,) = inline(cond, [info.name for info in body.outputs], body, self.names)
+        # Other engines want each output to be a tensor of its own that the body makes.
+        copies = [replace(info, name=self.names.fresh(info.name)) for info in body.outputs]
+        body.nodes += [Node("Identity", [old.name], [new.name]) for old, new in zip(body.outputs, copies, strict=True)]
+        header = [TensorInfo(self.names.fresh("trip"), INT64, ()), TensorInfo(self.names.fresh("going"), BOOL, ())]
+        body.inputs, body.outputs = header + body.inputs, [TensorInfo(again, BOOL), *copies]
+        return Node("Loop", ["", first, *node.inputs], node.outputs, {"body": body}, node.name)
+
+    def node(self, node: Node) -> onnx.NodeProto:
+        if node.op != "Identity":  # the same in every version, and added by Strida to graphs of any
+            self.opsets[node.domain] = max(self.opsets.get(node.domain, 0), node.opset)
+        proto = helper.make_node(node.op, node.inputs, node.outputs, node.name, domain=node.domain)
+        for key, value in node.attributes.items():
+            if isinstance(value, list | tuple):
+                kind = None if value else onnx.AttributeProto.INTS
+                proto.attribute.append(helper.make_attribute(key, [self.attribute(v) for v in value], attr_type=kind))
+            else:
+                proto.attribute.append(helper.make_attribute(key, self.attribute(value)))
+        return proto
+
+    def attribute(self, value: Any) -> Any:
+        match value:
+            case Graph():
+                return self.graph(value)
+            case TensorInfo():
+                return _type(value)
+            case np.ndarray():
+                return numpy_helper.from_array(value)
+            case str():
+                return value.encode(errors="surrogateescape")
+        return value
+
+    def weight(self, name: str, array: Array) -> TensorProto:
+        tensor = numpy_helper.from_array(array, name)
+        if self.weights is None or array.dtype == STRING or array.nbytes < _SMALLEST_EXTERNAL:
+            return tensor
+        self.weights.write(bytes(-self.weights.tell() % _ALIGNMENT))
+        place = {"location": Path(self.weights.name).name, "offset": self.weights.tell()}
+        place["length"] = self.weights.write(tensor.raw_data)
+        stub = TensorProto(name=name, dims=tensor.dims, data_type=tensor.data_type, data_location=TensorProto.EXTERNAL)
+        for key, value in place.items():
+            stub.external_data.add(key=key, value=str(value))
+        return stub
+
+
+def _type(info: TensorInfo) -> onnx.TypeProto:
+    if info.dtype is None:
+        return onnx.TypeProto()
+    proto = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(info.dtype), info.shape)
+    if info.kind.endswith("sequence"):
+        proto = helper.make_sequence_type_proto(proto)
+    return helper.make_optional_type_proto(proto) if info.kind.startswith("optional") else proto
