@@ -2,7 +2,6 @@
 
 import struct
 
-from strida.errors import UnsupportedError
 from strida.formats.files import Bytes, ModelFile
 from strida.ir.graph import Graph
 
@@ -48,4 +47,6 @@ def recognises(data: Bytes) -> bool:
 
 
 def read(file: ModelFile) -> Graph:
-    raise UnsupportedError(f"{file.name} is a .mnn model, which cannot be read yet")
+    from strida.formats.mnn import reader  # it loads onnx, which files of other formats may not need
+
+    return reader.read(file)

@@ -137,7 +137,7 @@ TABLES = {
     " ceilModel:u1=1 pads:[i4] countType:i1",
     "Pool3D": "strides:[i4] kernels:[i4] pads:[i4] type:i1 padType:i1 isGlobal:u1",
     "QuantizedFloatParam": "weight:[i1] bias:[i4] scale:[f4] tensorScale:[f4] _ nbits:i4=8 zeroPoint:i1"
-    " outputZeroPoint:i1 clampMin:i1=-128 clampMax:i1=127",
+    " outputZeroPoint:i1 clampMin:i1=-128 clampMax:i1=127 _ outputDataType:i4=6 floatzeros:[f4]",
     "RNNParam": "numUnits:i4 isBidirectionalRNN:u1 linearBeforeReset:u1 keepAllOutputs:u1",
     "RandomUniform": "seed:i4 _ _ low:f4 high:f4=1",
     "ReductionParam": "operation:i1 dim:[i4] _ keepDims:u1",

@@ -1,0 +1,76 @@
+"""Quantised activations, which become Quantize/Dequantize pairs around float operators."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from strida.formats.mnn.emitter import Emitter
+from strida.formats.mnn.inference import Value
+from strida.formats.mnn.records import Record
+from strida.formats.mnn.registry import Op, translates
+from strida.ir.dtypes import FLOAT32, INT8, Array
+
+
+def quantize(g: Emitter, x: Value, scale: float, zero: float, low: float, high: float) -> Value:
+    if low > -128 or high < 127:
+        x = g.node("Clip", x, (low - zero) * scale, (high - zero) * scale)
+    return g.node("QuantizeLinear", x, scale, np.array(round(zero), INT8))
+
+
+def dequantize(g: Emitter, x: Value, scale: float, zero: float) -> Value:
+    return g.node("DequantizeLinear", x, np.array(scale, FLOAT32), np.array(round(zero), x.dtype))
+
+
+def _applies(info: Record) -> bool:
+    return info.scale > 0 and -128 <= info.zero <= 127 and info.min < info.max
+
+
+def rounded(g: Emitter, x: Value, info: Record) -> Value:
+    """`x` on the grid that a fully quantised model gives its tensor, if it gives one."""
+    if x.dtype != FLOAT32 or not _applies(info):
+        return x
+    return dequantize(g, quantize(g, x, info.scale, info.zero, info.min, info.max), info.scale, info.zero)
+
+
+def dequantized_input(g: Emitter, x: Value, info: Record) -> Value:
+    return dequantize(g, x, info.scale, info.zero) if x.dtype == INT8 and _applies(info) else rounded(g, x, info)
+
+
+def _per_channel(x: Value, numbers: Array) -> Array:
+    return numbers.reshape(()) if numbers.size == 1 else numbers.reshape([-1] + [1] * (x.rank - 2))
+
+
+def _zero_points(params: Record) -> Array:
+    return np.asarray(params.floatzeros if len(params.floatzeros) else [params.zeroPoint], FLOAT32)
+
+
+@translates("FloatToInt8", params="QuantizedFloatParam")
+def float_to_int8(g: Emitter, op: Op) -> Value:
+    """Its `tensorScale` is a multiplier: the reciprocal of a step."""
+    params, zeros = op.params, _zero_points(op.params)
+    if len(params.tensorScale) == len(zeros) == 1 and params.tensorScale[0] > 0 and zeros[0] == round(zeros[0]):
+        return quantize(g, op.x, 1 / float(params.tensorScale[0]), float(zeros[0]), params.clampMin, params.clampMax)
+    x = g.channels_first(op.x)
+    codes = g.node("Add", g.node("Mul", x, _per_channel(x, params.tensorScale)), _per_channel(x, zeros))
+    return g.to_layout(quantize(g, codes, 1, 0, params.clampMin, params.clampMax), op.x.layout)
+
+
+@translates("Int8ToFloat", params="QuantizedFloatParam")
+def int8_to_float(g: Emitter, op: Op) -> Value:
+    scales, zeros = op.params.tensorScale, _zero_points(op.params)
+    if op.x.dtype == FLOAT32:  # a tensor with quantInfo, which is already held as real numbers
+        return op.x
+    if len(scales) == len(zeros) == 1 and op.x.dtype == INT8 and zeros[0] == round(zeros[0]):
+        return dequantize(g, op.x, float(scales[0]), float(zeros[0]))
+    x = g.channels_first(op.x)
+    centred = g.node("Sub", g.cast(x, FLOAT32), _per_channel(x, zeros))
+    return g.to_layout(g.node("Mul", centred, _per_channel(x, scales)), op.x.layout)
+
+
+@translates("DynamicQuant")
+def dynamic_quant(g: Emitter, op: Op) -> list[Value]:
+    """Unlike ONNX's DynamicQuantizeLinear, its range need not include zero, and its zero point is a float."""
+    low, high = (g.node(extreme, op.x, keepdims=0) for extreme in ("ReduceMin", "ReduceMax"))
+    step = g.node("Div", g.node("Sub", high, low), 255)
+    zero = g.node("Sub", g.node("Round", g.node("Div", g.node("Neg", low), step)), 128)
+    return [quantize(g, g.node("Add", g.node("Div", op.x, step), zero), 1, 0, -128, 127), step, zero]
