@@ -71,7 +71,13 @@ class Reader:
         initializers |= {sparse.values.name: self.dense(sparse) for sparse in proto.sparse_initializer}
         inputs = [self.info(value.name, value.type) for value in proto.input if value.name not in initializers]
         outputs = [self.info(value.name, value.type) for value in proto.output]
-        return Graph(inputs, outputs, [self.node(node) for node in proto.node], initializers, proto.name)
+        nodes = []
+        for node in map(self.node, proto.node):
+            if node.op == "Constant" and not node.domain and len(node.outputs) == 1 and "value" in node.attributes:
+                initializers[node.outputs[0]] = node.attributes["value"]  # some exporters store all weights this way
+            else:
+                nodes.append(node)
+        return Graph(inputs, outputs, nodes, initializers, proto.name)
 
     def node(self, proto: onnx.NodeProto) -> Node:
         domain = _domain(proto.domain)

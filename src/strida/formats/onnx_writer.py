@@ -53,6 +53,10 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
         raise
 
 
+def node_proto(node: Node) -> onnx.NodeProto:
+    return _Writer(Graph()).node(node)
+
+
 def _weight_bytes(graph: Graph) -> int:
     return sum(array.nbytes for part in graph.walk() for array in part.initializers.values())
 
@@ -86,8 +90,8 @@ class _Writer:
         return helper.make_graph(
             [self.node(node) for node in flat.nodes],
             graph.name or "graph",
-            [helper.make_value_info(info.name, _type(info)) for info in graph.inputs],
-            [helper.make_value_info(info.name, _type(info)) for info in graph.outputs],
+            [helper.make_value_info(info.name, type_proto(info)) for info in graph.inputs],
+            [helper.make_value_info(info.name, type_proto(info)) for info in graph.outputs],
             [self.weight(name, array) for name, array in flat.initializers.items()],
         )
 
@@ -121,7 +125,7 @@ class _Writer:
             case Graph():
                 return self.graph(value)
             case TensorInfo():
-                return _type(value)
+                return type_proto(value)
             case np.ndarray():
                 return numpy_helper.from_array(value)
             case str():
@@ -141,7 +145,7 @@ class _Writer:
         return stub
 
 
-def _type(info: TensorInfo) -> onnx.TypeProto:
+def type_proto(info: TensorInfo) -> onnx.TypeProto:
     if info.dtype is None:
         return onnx.TypeProto()
     proto = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(info.dtype), info.shape)

@@ -1,0 +1,47 @@
+"""The two ways to get a model: `load` and `build`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TypedDict, Unpack
+
+from strida import formats
+from strida.errors import InputError
+from strida.formats.files import ModelFile
+from strida.ir.graph import Graph
+from strida.limits import PHYSICAL_MEMORY
+from strida.runtime.compiled import Compiled
+from strida.runtime.devices import Runtime
+from strida.runtime.model import Model
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `load` and `build`."""
+
+    device: str  # "cpu" unless given
+    threads: int | None  # the cores that this process may use, unless given
+    precision: str
+    outputs: Sequence[str] | None  # any tensors of the model, in place of its own outputs
+    memory_limit: int | None  # bytes of working memory and outputs for one run
+    runtime: Runtime | None  # in place of `device` and `threads`
+
+
+def load(source: str | os.PathLike[str] | bytes, **options: Unpack[Options]) -> Model:
+    """Opens a model from a path, from bytes or from "hf://owner/repo/file". It is compiled when it first runs."""
+    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+        raise InputError(f"load takes a path or bytes, not a {type(source).__name__}")
+    return model_of(formats.read(ModelFile.open(source)), options)
+
+
+def model_of(graph: Graph, options: Options) -> Model:
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    runtime = options.get("runtime") or Runtime(options.get("device", "cpu"), options.get("threads"))
+    device, threads = options.get("device", "auto"), options.get("threads") or runtime.threads
+    if device not in ("auto", runtime.device) or threads != runtime.threads:
+        raise InputError(f"device and threads come from the runtime, which is {runtime}")
+    outputs, limit = options.get("outputs"), options.get("memory_limit")
+    backend = runtime._backend(options.get("precision", "fp32"))
+    compiled = Compiled(graph, backend, [outputs] if isinstance(outputs, str) else outputs)
+    return Model(compiled, PHYSICAL_MEMORY if limit is None else limit)

@@ -1,0 +1,1 @@
+"""The targets that run primitives. `interface` says what each must offer."""

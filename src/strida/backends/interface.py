@@ -1,0 +1,59 @@
+"""What the runtime asks of a back end, and the record of one run that they share."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeAlias
+
+from strida.errors import LimitError, Stopped
+from strida.ir.dtypes import Array
+from strida.ir.primitives import Input
+from strida.ir.tensor import Tensor
+
+
+class Switch:
+    """Cancels the runs of one model that began before it was last thrown."""
+
+    throws = 0
+
+
+class Run:
+    """One call of a model: when it must stop, and what it has cost so far."""
+
+    flops = memory_bytes = host_steps = kernels_compiled = 0
+    replanned = False
+
+    def __init__(self, switch: Switch, timeout: float | None, memory_limit: int) -> None:
+        self.started = time.perf_counter()
+        self.switch, self.throws, self.timeout, self.memory_limit = switch, switch.throws, timeout, memory_limit
+
+    def poll(self) -> None:
+        """Back ends call this every few hundredths of a second. Being back in Python also lets Ctrl-C through."""
+        if self.switch.throws != self.throws:
+            raise Stopped("the run was cancelled")
+        if self.timeout is not None and time.perf_counter() - self.started > self.timeout:
+            raise Stopped(f"the run took longer than its timeout of {self.timeout} s")
+
+    def reserve(self, size: int) -> None:
+        """Called before a plan takes `size` bytes of working memory."""
+        if size > self.memory_bytes:
+            if size > self.memory_limit:
+                raise LimitError(f"the run needs {size:,} bytes of memory, and the limit is {self.memory_limit:,}")
+            self.memory_bytes = size
+
+
+# Takes dense, aligned arrays for the program's inputs, and gives new arrays for its outputs.
+Launch: TypeAlias = Callable[[Sequence[Array], Run], list[Array]]
+
+
+class Program(Protocol):
+    def bind(self, values: Mapping[str, int]) -> Launch:
+        """Fixes the symbols. It compiles nothing."""
+
+    def describe(self, source: bool) -> str:
+        """The steps, for people to read; with `source`, their generated code too."""
+
+
+class Backend(Protocol):
+    def compile(self, inputs: Sequence[Input], outputs: Sequence[Tensor], run: Run) -> Program: ...

@@ -1,0 +1,246 @@
+"""Symbolic sizes: polynomials with integer coefficients over symbols, quotients and maxima.
+
+Each carries a `hint`, its value in the call that is being compiled. Arithmetic keeps a canonical form, so `==`
+says whether two sizes are equal for every call. To ask about this call only, see `strida.ir.guards`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+
+@dataclass(frozen=True, order=True)
+class Atom:
+    """A factor that polynomial arithmetic cannot look into. Its text identifies it."""
+
+    text: str
+    hint: int
+    # A "size" is at least 2, a "value" read from an input is any integer, a "counter" changes within a run.
+    kind: Literal["size", "value", "counter", "floor", "max"] = field(compare=False)
+    args: tuple[Size, ...] = field(compare=False, default=())
+
+
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+class Sym:
+    """A size that is not a constant."""
+
+    __slots__ = ("_hash", "hint", "terms")
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = terms
+        self.hint = sum(factor * math.prod(atom.hint for atom in atoms) for atoms, factor in terms.items())
+        self._hash = hash(frozenset(terms.items()))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sym) and self._hash == other._hash and self.terms == other.terms
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"the truth of the size {self} depends on the call; ask strida.ir.guards")
+
+    def __repr__(self) -> str:
+        parts = [
+            "*".join(([str(factor)] if factor != 1 or not atoms else []) + [atom.text for atom in atoms])
+            for atoms, factor in sorted(self.terms.items(), reverse=True)
+        ]
+        return "+".join(parts).replace("+-", "-")
+
+    def __add__(self, other: Size) -> Size:
+        if not isinstance(other, int | Sym):
+            return NotImplemented
+        if other == 0:
+            return self
+        terms = dict(self.terms)
+        for atoms, factor in terms_of(other).items():
+            terms[atoms] = terms.get(atoms, 0) + factor
+        return _canonical(terms)
+
+    def __mul__(self, other: Size) -> Size:
+        if not isinstance(other, int | Sym):
+            return NotImplemented
+        if other == 1:
+            return self
+        terms: dict[Monomial, int] = {}
+        for left, a in self.terms.items():
+            for right, b in terms_of(other).items():
+                atoms = tuple(sorted(left + right)) if right else left
+                terms[atoms] = terms.get(atoms, 0) + a * b
+        return _canonical(terms)
+
+    def __radd__(self, other: int) -> Size:
+        return self + other
+
+    def __rmul__(self, other: int) -> Size:
+        return self * other
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: int) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return _floor(self, other)
+
+    def __rfloordiv__(self, other: int) -> Size:
+        return _floor(other, self)
+
+    def __mod__(self, other: Size) -> Size:
+        return self - self // other * other
+
+    def __rmod__(self, other: int) -> Size:
+        return other - other // self * self
+
+
+Size: TypeAlias = int | Sym
+Shape: TypeAlias = tuple[Size, ...]
+
+
+def symbol(name: str, value: int, kind: Literal["size", "value", "counter"] = "size") -> Sym:
+    return Sym({(Atom(name, value, kind),): 1})
+
+
+def hint(size: Size) -> int:
+    """The size in the call being compiled. Only choices that affect speed alone may rest on it."""
+    return size.hint if isinstance(size, Sym) else size
+
+
+def terms_of(size: Size) -> dict[Monomial, int]:
+    return size.terms if isinstance(size, Sym) else {(): size} if size else {}
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    result: Size = 0
+    for size in sizes:
+        result = result + size
+    return result
+
+
+def ceil_div(a: Size, b: Size) -> Size:
+    return (a + b - 1) // b
+
+
+def round_up(a: Size, multiple: int) -> Size:
+    return ceil_div(a, multiple) * multiple
+
+
+def maximum(sizes: Iterable[Size]) -> Size:
+    """The largest of `sizes` in every call."""
+    rivals: list[Size] = []
+    for size in sorted(set(sizes), key=lambda size: (-hint(size), str(size))):
+        if not any(never_negative(rival - size) for rival in rivals):
+            rivals.append(size)
+    if len(rivals) == 1:
+        return rivals[0]
+    return Sym({(Atom(f"max({', '.join(map(str, rivals))})", hint(rivals[0]), "max", tuple(rivals)),): 1})
+
+
+def never_negative(size: Size) -> bool:
+    """Whether `size >= 0` is certain. False only means that the simple argument here does not show it."""
+    if isinstance(size, int):
+        return size >= 0
+    least = 0
+    for atoms, factor in size.terms.items():
+        if atoms and (factor < 0 or not all(_atom_never_negative(atom) for atom in atoms)):
+            return False
+        least += factor * math.prod(2 if atom.kind == "size" else 0 for atom in atoms)
+    return least >= 0
+
+
+def _atom_never_negative(atom: Atom) -> bool:
+    return atom.kind != "value" and all(never_negative(arg) for arg in atom.args)
+
+
+def symbols_in(size: Size) -> set[Atom]:
+    found: set[Atom] = set()
+    for atom in {atom for atoms in terms_of(size) for atom in atoms}:
+        found = found.union(*map(symbols_in, atom.args)) if atom.args else found | {atom}
+    return found
+
+
+def varies_in_run(size: Size) -> bool:
+    return isinstance(size, Sym) and any(atom.kind == "counter" for atom in symbols_in(size))
+
+
+def evaluate(size: Size, values: Mapping[str, int]) -> int:
+    if isinstance(size, int):
+        return size
+    result = 0
+    for atoms, factor in size.terms.items():
+        for atom in atoms:
+            if atom.kind == "floor":
+                divisor = evaluate(atom.args[1], values)
+                factor *= evaluate(atom.args[0], values) // divisor if divisor else 0
+            elif atom.kind == "max":
+                factor *= max(evaluate(arg, values) for arg in atom.args)
+            else:
+                factor *= values[atom.text]
+        result += factor
+    return result
+
+
+def exact_quotient(a: Size, b: Size) -> Size | None:
+    """`a / b` if that is a whole number in every call, by polynomial long division."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b if b and a % b == 0 else None
+    if b == 0:
+        return None
+    divisor_atoms, divisor_factor = _leading(b)
+    quotient: Size = 0
+    while a != 0:
+        atoms, factor = _leading(a)
+        rest = list(atoms)
+        for atom in divisor_atoms:
+            if atom not in rest:
+                return None
+            rest.remove(atom)
+        if factor % divisor_factor:
+            return None
+        term = _canonical({tuple(rest): factor // divisor_factor})
+        quotient, a = quotient + term, a - term * b
+    return quotient
+
+
+def _leading(size: Size) -> tuple[Monomial, int]:
+    return max(terms_of(size).items(), key=lambda term: (len(term[0]), term[0][::-1]))
+
+
+def _canonical(terms: dict[Monomial, int]) -> Size:
+    terms = {atoms: factor for atoms, factor in terms.items() if factor}
+    return Sym(terms) if any(terms) else terms.get((), 0)
+
+
+def _floor(a: Size, b: Size) -> Size:
+    if (quotient := exact_quotient(a, b)) is not None:
+        return quotient
+    whole: Size = 0
+    if isinstance(b, int) and b > 0:
+        whole = _canonical({atoms: factor // b for atoms, factor in terms_of(a).items()})
+        a = a - whole * b
+        if isinstance(a, int):
+            return whole
+        common = math.gcd(b, *(factor for atoms, factor in a.terms.items() if atoms))
+        a, b = _canonical({atoms: factor // common for atoms, factor in a.terms.items()}), b // common
+        # Strided layers nest quotients: ((x // p) + c) // b is (x + c * p) // (p * b).
+        match [(atoms, factor) for atoms, factor in terms_of(a).items() if atoms]:
+            case [((Atom(kind="floor", args=(inner, int(p))),), 1)] if p > 0:
+                return whole + _floor(inner + terms_of(a).get((), 0) * p, p * b)
+    value = hint(a) // hint(b) if hint(b) else 0
+    return whole + Sym({(Atom(f"floor(({a})/({b}))", value, "floor", (a, b)),): 1})

@@ -1,0 +1,58 @@
+"""The checks on a graph's structure that come before anything is lowered."""
+
+from __future__ import annotations
+
+import heapq
+
+from strida.errors import LimitError, ModelError
+from strida.ir.graph import Graph
+from strida.limits import MAX_NESTING, MAX_NODES, MAX_RANK
+
+
+def validate(graph: Graph, outer: frozenset[str] = frozenset(), depth: int = 0) -> None:
+    """Checks names and limits, and puts nodes that are out of order into an order in which they can run."""
+    if depth > MAX_NESTING:
+        raise LimitError(f"subgraphs may be nested at most {MAX_NESTING} deep")
+    if len(graph.nodes) > MAX_NODES:
+        raise LimitError(f"a graph may have at most {MAX_NODES:,} nodes, and this one has {len(graph.nodes):,}")
+    ranks = [array.ndim for array in graph.initializers.values()] + [len(info.shape or ()) for info in graph.inputs]
+    if max(ranks, default=0) > MAX_RANK:
+        raise LimitError(f"tensors may have at most {MAX_RANK} axes")
+    given = {info.name for info in graph.inputs} | set(graph.initializers)
+    makers: dict[str, int] = {}
+    for index, node in enumerate(graph.nodes):
+        for name in filter(None, node.outputs):
+            if name in makers or name in given:
+                raise ModelError(f'{node.label}: the tensor "{name}" is defined twice')
+            makers[name] = index
+    visible = outer.union(given, makers)
+    for node in graph.nodes:
+        for subgraph in node.subgraphs():
+            validate(subgraph, visible, depth + 1)
+        if missing := [name for name in node.inputs if name and name not in visible]:
+            raise ModelError(f'{node.label}: nothing defines its input "{missing[0]}"')
+    if missing := [name for name in [*(i.name for i in graph.outputs), *graph.state.values()] if name not in visible]:
+        raise ModelError(f'nothing defines the output "{missing[0]}"')
+    if missing := [name for name in graph.state if name not in graph.initializers]:
+        raise ModelError(f'the state "{missing[0]}" has no initial value')
+    _sort(graph, makers)
+
+
+def _sort(graph: Graph, makers: dict[str, int]) -> None:
+    waiting = [{makers[name] for name in node.reads() if name in makers} for node in graph.nodes]
+    readers: list[list[int]] = [[] for _ in graph.nodes]
+    for index, sources in enumerate(waiting):
+        for source in sources:
+            readers[source].append(index)
+    ready = [index for index, sources in enumerate(waiting) if not sources]
+    order = []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for reader in readers[order[-1]]:
+            waiting[reader].discard(order[-1])
+            if not waiting[reader]:
+                heapq.heappush(ready, reader)
+    if len(order) < len(graph.nodes):
+        stuck = next(node for node, sources in zip(graph.nodes, waiting, strict=True) if sources)
+        raise ModelError(f"{stuck.label}: its inputs depend on a cycle of nodes")
+    graph.nodes = [graph.nodes[index] for index in order]

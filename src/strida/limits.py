@@ -1,0 +1,8 @@
+"""The limits past which a model gets a LimitError. Each sits well above what real models need."""
+
+import os
+
+MAX_RANK = 32
+MAX_NESTING = 32  # subgraphs within subgraphs
+MAX_NODES = 1_000_000
+PHYSICAL_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")  # the default `memory_limit`

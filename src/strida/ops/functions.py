@@ -1,0 +1,82 @@
+"""Operators that ONNX defines as functions of other operators, and the check that a model needs nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from strida.errors import UnsupportedError
+from strida.ir.graph import Graph, Node, TensorInfo
+from strida.ops.registry import host_step_of, lowering_of
+
+if TYPE_CHECKING:
+    from onnx.defs import OpSchema
+
+
+def check_supported(graph: Graph) -> None:
+    missing = {
+        f"{node.domain + '.' if node.domain else ''}{node.op} (opset {node.opset})"
+        for part in graph.walk()
+        for node in part.nodes
+        if not (lowering_of(node) or host_step_of(node) or _schema(node))
+    }
+    if missing:
+        raise UnsupportedError(f"the model needs operators that Strida lacks: {', '.join(sorted(missing))}")
+
+
+def _schema(node: Node) -> OpSchema | None:
+    """The node's definition, if that is a function."""
+    from onnx import defs
+
+    if not defs.has(node.op, node.opset, node.domain):
+        return None
+    schema: Any = defs.get_schema(node.op, node.opset, node.domain)
+    return schema if schema.has_function or schema.has_context_dependent_function else None
+
+
+def expand(node: Node, inputs: Sequence[TensorInfo | None]) -> Graph:
+    """The body of a function operator, as a graph that takes the inputs which are present."""
+    import onnx
+
+    from strida.formats.files import ModelFile
+    from strida.formats.onnx_reader import Reader, opsets_of
+    from strida.formats.onnx_writer import node_proto, type_proto
+
+    schema: Any = _schema(node)
+    call = node_proto(node)
+    versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
+    version = max((version for version in versions if version <= node.opset), default=min(versions))
+    if schema.has_function:
+        code = schema.get_function_with_opset_version(version)
+    else:
+        types = [(type_proto(info) if info else onnx.TypeProto()).SerializeToString() for info in inputs]
+        code = schema.get_context_dependent_function_with_opset_version(version, call.SerializeToString(), types)
+    if not code:
+        raise UnsupportedError("ONNX gives no definition for these inputs and attributes")
+    function = onnx.FunctionProto.FromString(code)
+
+    values = {name: known.default_value for name, known in schema.attributes.items() if known.default_value.type}
+    values |= {attribute.name: attribute for attribute in call.attribute}
+    present = [name for name, info in zip(function.input, inputs, strict=False) if info]
+    _bind(function.node, values, set(function.input) - set(present))
+    reader = Reader(ModelFile(b""), {node.domain: node.opset} | opsets_of(function))
+    body = Graph([TensorInfo(name) for name in present], nodes=[reader.node(proto) for proto in function.node])
+    # An output that the caller omits may be missing from the body; any tensor will do in its place.
+    outputs = zip(function.output, node.outputs, strict=False)
+    body.outputs = [TensorInfo(inner if outer else function.output[0]) for inner, outer in outputs]
+    return body
+
+
+def _bind(nodes: Any, values: dict[str, Any], omitted: set[str]) -> None:
+    """Replaces references to the caller's attributes with their values."""
+    for proto in nodes:
+        proto.input[:] = ["" if name in omitted else name for name in proto.input]
+        for attribute in list(proto.attribute):
+            name, reference = attribute.name, attribute.ref_attr_name
+            if reference in values:
+                attribute.CopyFrom(values[reference])
+                attribute.name = name
+            elif reference:
+                proto.attribute.remove(attribute)
+            elif attribute.HasField("g"):
+                _bind(attribute.g.node, values, omitted)

@@ -1,0 +1,125 @@
+"""If, While, Loop and Scan inside a plan. Where shapes do not hold still, the host follows the flow instead."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from strida.errors import ModelError, StridaError, UnsupportedError
+from strida.ir import flow, guards
+from strida.ir.dtypes import INT64
+from strida.ir.graph import OWN_DOMAIN, Graph, Node
+from strida.ir.sizes import Sym
+from strida.ir.tensor import Tensor, as_tensor, constant
+from strida.ops.context import NeedsHost, NeedsValue, current
+from strida.ops.known import known_bool, known_size
+from strida.ops.registry import operator
+
+
+@contextmanager
+def _or_on_host() -> Iterator[None]:
+    """A subgraph that is never reached may be invalid, so an error here only sends the node to the host."""
+    if not current().native_flow:
+        raise NeedsHost
+    try:
+        yield
+    except (flow.ShapesChange, StridaError):
+        raise NeedsHost from None
+
+
+def _unless_true(condition: Tensor | None) -> Tensor | None:
+    return None if condition is None or (condition.is_constant and known_bool(condition)) else condition
+
+
+@operator("If")
+def if_(condition: Tensor, *, then_branch: Graph, else_branch: Graph) -> tuple[Tensor, ...]:
+    context = current()
+    inline, first = context.inline, context.first
+    with _or_on_host():
+        try:
+            # A condition on shapes or flags picks its branch now, which then fuses with what is around it.
+            context.first = False
+            taken = known_bool(condition)
+        except NeedsValue:
+            return tuple(flow.branch(condition, lambda: inline(then_branch, []), lambda: inline(else_branch, [])))
+        finally:
+            context.first = first
+        return tuple(inline(then_branch if taken else else_branch, []))
+
+
+@operator("While", domain=OWN_DOMAIN)
+def while_(*initial: Tensor, cond: Graph, body: Graph) -> tuple[Tensor, ...]:
+    inline = current().inline
+
+    def trip(counter: Sym, carried: list[Tensor]) -> flow.Trip:
+        updated = inline(body, carried)
+        return flow.Trip(updated, going=inline(cond, updated)[0])
+
+    with _or_on_host():
+        return tuple(flow.loop(trip, initial, None, inline(cond, initial)[0])[0])
+
+
+@operator("Loop")
+def loop(limit: Tensor | None = None, going: Tensor | None = None, *initial: Tensor, body: Graph) -> tuple[Tensor, ...]:
+    inline = current().inline
+    trips = None if limit is None else guards.larger(known_size(limit), 0)
+    if going is not None and len(body.outputs) > len(initial) + 1:  # stacking needs the exact number of trips
+        trips, going = trips if known_bool(going) else 0, None
+
+    def trip(counter: Sym, carried: list[Tensor]) -> flow.Trip:
+        header = [as_tensor(counter, INT64), constant(True)]
+        # Some exporters declare the counter and the condition with the shape [1].
+        header = [x.reshape((1,)) if info.shape == (1,) else x for x, info in zip(header, body.inputs, strict=False)]
+        again, *results = inline(body, header + carried)
+        return flow.Trip(results[: len(carried)], results[len(carried) :], _unless_true(again))
+
+    with _or_on_host():
+        carried, stacked = flow.loop(trip, initial, trips, _unless_true(going))
+    return (*carried, *stacked)
+
+
+class ScanLayout:
+    """How many of a Scan's inputs are state, and the (axis, backwards) of each scanned input and output."""
+
+    def __init__(self, node: Node) -> None:
+        given, body = node.attributes, node.attributes["body"]
+        self.batched = node.opset < 9  # the first version scans each item of a batch on its own
+        if self.batched and node.inputs[0]:
+            raise UnsupportedError(f"{node.label}: sequence_lens is not supported")
+        self.states = len(body.inputs) - given["num_scan_inputs"]
+
+        def sides(side: str, count: int) -> list[tuple[int, int]]:
+            directions = given.get(f"scan_{side}_directions", given.get("directions") if side == "input" else None)
+            return list(zip(given.get(f"scan_{side}_axes", [0] * count), directions or [0] * count, strict=True))
+
+        self.inputs = sides("input", given["num_scan_inputs"])
+        self.outputs = sides("output", len(body.outputs) - self.states)
+
+
+_SCAN_LAYOUT = [f"scan_{side}_{part}" for side in ("input", "output") for part in ("axes", "directions")]
+
+
+@operator("Scan", ignored=["num_scan_inputs", "directions", *_SCAN_LAYOUT])
+def scan(*inputs: Tensor, body: Graph, node: Node) -> tuple[Tensor, ...]:
+    layout, inline = ScanLayout(node), current().inline
+
+    def run(inputs: Sequence[Tensor]) -> list[Tensor]:
+        scanned = zip(inputs[layout.states :], layout.inputs, strict=True)
+        sequences = [(x.flip(axis) if backwards else x).move_axis(axis, 0) for x, (axis, backwards) in scanned]
+        length = sequences[0].shape[0]
+        if not all(guards.equal(x.shape[0], length) for x in sequences):
+            raise ModelError("the scanned inputs differ in length")
+
+        def trip(counter: Sym, carried: list[Tensor]) -> flow.Trip:
+            results = inline(body, carried + [x.select(0, counter) for x in sequences])
+            return flow.Trip(results[: layout.states], results[layout.states :])
+
+        carried, stacked = flow.loop(trip, inputs[: layout.states], length)
+        outputs = zip(stacked, layout.outputs, strict=True)
+        return carried + [(x.flip(0) if backwards else x).move_axis(0, axis) for x, (axis, backwards) in outputs]
+
+    def item(counter: Sym, carried: list[Tensor]) -> flow.Trip:
+        return flow.Trip([], run([x.select(0, counter) for x in inputs[1:]]))
+
+    with _or_on_host():
+        return tuple(flow.loop(item, [], inputs[1].shape[0])[1] if layout.batched else run(inputs))

@@ -1,0 +1,175 @@
+"""Lowers a graph's nodes to primitives, resolving names through the graphs around it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from strida.errors import ModelError, StridaError, UnsupportedError
+from strida.ir.dtypes import STRING
+from strida.ir.graph import Graph, Node, TensorInfo
+from strida.ir.sizes import hint
+from strida.ir.tensor import Tensor, constant, placed
+from strida.ops import functions
+from strida.ops.context import Context, NeedsHost, NeedsValue, current
+from strida.ops.registry import host_step_of, lowering_of
+from strida.reference import value_of
+
+
+class Outline:
+    """What is true of a graph in every call: which names are constant, and when each is last needed."""
+
+    def __init__(self, graph: Graph, outer: Outline | None = None, path: str = "") -> None:
+        self.graph, self.outer, self.path = graph, outer, path
+        self.defined = graph.defined()
+        self.weights = {name: array for name, array in graph.initializers.items() if name not in graph.state}
+        self.foldable: dict[str, int] = {}  # the index of the node that makes each, from constants alone
+        self.last_use: dict[str, int] = {}
+        self._inner: dict[Graph, Outline] = {}
+        for index, node in enumerate(graph.nodes):
+            reads, lowering = node.reads(), lowering_of(node)
+            self.last_use |= dict.fromkeys(reads, index)
+            if lowering and not lowering.random and not node.subgraphs() and all(map(self.is_constant, reads)):
+                self.foldable |= {name: index for name in node.outputs if name}
+        self.last_use |= {info.name: len(graph.nodes) for info in graph.outputs}
+
+    def is_constant(self, name: str) -> bool:
+        if name in self.defined:
+            return name in self.weights or name in self.foldable
+        return self.outer is not None and self.outer.is_constant(name)
+
+    def is_folded(self, node: Node) -> bool:
+        return any(name in self.foldable for name in node.outputs)
+
+    def inner(self, graph: Graph, label: str) -> Outline:
+        """The outline of a subgraph. `label` tells it from its siblings, the same way in every process."""
+        if graph not in self._inner:
+            self._inner[graph] = Outline(graph, self, f"{self.path}/{label}")
+        return self._inner[graph]
+
+
+class Environment:
+    """The tensors of one graph, by name. Constants are lowered when first read; `feed` supplies the rest."""
+
+    def __init__(self, outline: Outline, feed: Callable[[str], Tensor], outer: Environment | None = None) -> None:
+        self.outline, self.feed = outline, feed
+        self.outer = outer or (Environment(outline.outer, feed) if outline.outer else None)
+        self.tensors: dict[str, Tensor] = {}
+
+    def __getitem__(self, name: str) -> Tensor:
+        outline = self.outline
+        if name in self.tensors:
+            return self.tensors[name]
+        if name not in outline.defined and self.outer:
+            return self.outer[name]
+        if name in outline.weights:
+            self.tensors[name] = constant(outline.weights[name], identity=f"{outline.path}:{name}")
+        elif name in outline.foldable:
+            self._fold(name)
+        else:
+            self.tensors[name] = self.feed(name)
+        return self.tensors[name]
+
+    def _fold(self, name: str) -> None:
+        nodes, foldable = self.outline.graph.nodes, self.outline.foldable
+        needed, pending = set(), [name]
+        while pending:
+            name = pending.pop()
+            if name in foldable and name not in self.tensors and foldable[name] not in needed:
+                needed.add(foldable[name])
+                pending += nodes[foldable[name]].inputs
+        for index in sorted(needed):
+            with placed(scope=None):
+                try:
+                    self.lower(index)
+                except NeedsHost:
+                    node = nodes[index]
+                    arrays = run_on_host(node, [value_of(self[name]) if name else None for name in node.inputs])
+                    self.tensors.update(zip(node.outputs, map(constant, arrays), strict=False))
+
+    def lower(self, index: int) -> None:
+        """Lowers one node. Raises NeedsValue or NeedsHost if the plan has to end before it."""
+        node = self.outline.graph.nodes[index]
+        inputs = [self[name] if name else None for name in node.inputs]
+        if any(x is not None and x.dtype == STRING for x in inputs):
+            raise NeedsHost
+
+        def inline(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
+            label = next((key for key, value in node.attributes.items() if value is graph), None)
+            outline = self.outline.inner(graph, f"{index}.{label}") if label else Outline(graph)
+            return Environment(outline, self.feed, self if label else None).call(arguments)
+
+        self.tensors.update(zip(node.outputs, lower_node(node, inputs, inline), strict=False))
+
+    def call(self, arguments: Sequence[Tensor]) -> list[Tensor]:
+        """Lowers the whole graph in one piece. A plan cannot end inside it, so then the host must run it."""
+        graph, context = self.outline.graph, current()
+        if len(arguments) != len(graph.inputs):
+            raise ModelError(f'the subgraph "{graph.name}" takes {len(graph.inputs)} inputs, not {len(arguments)}')
+        self.tensors.update(zip((info.name for info in graph.inputs), arguments, strict=True))
+        first, context.first = context.first, False
+        try:
+            for index, node in enumerate(graph.nodes):
+                if not self.outline.is_folded(node):
+                    self.lower(index)
+        except NeedsValue:
+            raise NeedsHost from None
+        finally:
+            context.first = first
+        return [self[info.name] for info in graph.outputs]
+
+
+def lower_node(
+    node: Node, inputs: Sequence[Tensor | None], inline: Callable[[Graph, Sequence[Tensor]], list[Tensor]]
+) -> list[Tensor]:
+    lowering, context = lowering_of(node), current()
+    if lowering is None and host_step_of(node):
+        raise NeedsHost
+    around, context.inline = getattr(context, "inline", inline), inline
+    try:
+        with _blaming(node), placed(origin=node.label):
+            if lowering:
+                return lowering(node, inputs)
+            infos = [None if x is None else TensorInfo("", x.dtype, tuple(map(hint, x.shape))) for x in inputs]
+            return inline(functions.expand(node, infos), [x for x in inputs if x is not None])
+    finally:
+        context.inline = around
+
+
+def run_on_host(node: Node, arrays: Sequence[Any]) -> list[Any]:
+    """Runs one node in NumPy: by its host step if it has one, else by evaluating its lowering."""
+    if step := host_step_of(node):
+        with _blaming(node):
+            return step(node, arrays)
+    if any(name and not isinstance(x, np.ndarray) for name, x in zip(node.inputs, arrays, strict=True)):
+        raise ModelError(f"{node.label}: needs tensors, but got a sequence or an empty optional")
+    with without_inputs():
+        results = lower_node(node, [None if x is None else constant(x) for x in arrays], _no_subgraphs)
+        return [np.array(value_of(x)) for x in results]
+
+
+@contextmanager
+def without_inputs() -> Iterator[None]:
+    """A context for lowering constants alone."""
+    with Context(read_input=lambda buffer: np.empty(0), first=True).active():
+        yield
+
+
+def _no_subgraphs(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
+    raise UnsupportedError("it cannot run on these types")
+
+
+@contextmanager
+def _blaming(node: Node) -> Iterator[None]:
+    """Names the node in errors. Operators trust their attributes, so a damaged one surfaces as a Python error."""
+    try:
+        yield
+    except StridaError as error:
+        if not str(error).startswith(node.label):
+            error.args = (f"{node.label}: {error}",)
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"{node.label}: invalid inputs or attributes ({type(error).__name__}: {error})") from error

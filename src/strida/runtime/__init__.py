@@ -1,0 +1,1 @@
+"""Running models: plans, control flow on the host, state and caches."""

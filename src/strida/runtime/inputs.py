@@ -1,0 +1,89 @@
+"""Checks what the caller passes against what the model takes, and converts it where nothing is lost."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from strida.errors import InputError
+from strida.ir.dtypes import STRING, Array, DType, is_float, is_integer
+from strida.ir.graph import TensorInfo
+
+
+def describe(info: TensorInfo) -> str:
+    shape = "" if info.shape is None else f" [{', '.join(map(str, info.shape))}]"
+    kind = "" if info.kind == "tensor" else f"{info.kind} of "
+    return f"{kind}{'string' if info.dtype == STRING else info.dtype or 'any type'}{shape}"
+
+
+def nearest(name: str, names: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    close = difflib.get_close_matches(str(name), list(names), n=5, cutoff=0.3)
+    return f"; the nearest are {', '.join(map(repr, close))}" if close else ""
+
+
+def prepare(infos: Sequence[TensorInfo], feeds: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(feeds, Mapping):
+        raise InputError(f"run takes a dict from input names to arrays, not a {type(feeds).__name__}")
+    names = [info.name for info in infos]
+    for name in feeds:
+        if name not in names:
+            raise InputError(f"the model has no input {name!r}; it takes {', '.join(map(repr, names)) or 'none'}")
+    values = {}
+    for info in infos:
+        if info.name not in feeds and not info.kind.startswith("optional"):
+            raise InputError(f"the input {info.name!r} is missing; expected {describe(info)}")
+        value = feeds.get(info.name)
+        if value is None and info.kind.startswith("optional"):
+            values[info.name] = None
+        elif not info.kind.endswith("sequence"):
+            values[info.name] = as_array(info, value)
+        elif isinstance(value, list | tuple):
+            values[info.name] = [as_array(TensorInfo(info.name, info.dtype), item) for item in value]
+        else:
+            raise InputError(f"the input {info.name!r} is a {type(value).__name__}; expected a list of arrays")
+    return values
+
+
+def as_array(info: TensorInfo, value: Any, role: str = "input") -> Array:
+    """`value` as a dense, aligned array of the declared type and shape."""
+
+    def refuse(what: str) -> InputError:
+        return InputError(f"the {role} {info.name!r} {what}; expected {describe(info)}")
+
+    try:
+        foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+        array = np.from_dlpack(value) if foreign else np.asarray(value)
+    except (ValueError, TypeError, BufferError, RuntimeError) as error:
+        raise refuse(f"is not an array ({error})") from error
+    came = f"is {array.dtype} {list(array.shape)}"
+    if info.shape is not None and (
+        array.ndim != len(info.shape)
+        or any(isinstance(size, int) and size != actual for size, actual in zip(info.shape, array.shape, strict=True))
+    ):
+        raise refuse(came)
+    dtype = array.dtype.newbyteorder("=") if info.dtype is None else info.dtype
+    if array.size and not _converts(array.dtype, dtype):
+        raise refuse(came)
+    with np.errstate(all="ignore"):
+        converted: Array = np.require(array, dtype, "CAE")
+        if array.dtype != dtype and is_integer(array.dtype) and not _same_integers(array, converted):
+            raise refuse(f"{came}, with values that {dtype} cannot hold")
+    return converted
+
+
+def _converts(source: DType, target: DType) -> bool:
+    if source.newbyteorder("=") == target:
+        return True
+    if target == STRING:
+        return source.kind in "UST"
+    if source.kind in "OUSTMmc":
+        return False
+    return is_float(target) or (source.kind in "iub" and is_integer(target))
+
+
+def _same_integers(source: Array, converted: Array) -> bool:
+    return bool(((converted.astype(source.dtype) == source) & ((converted < 0) == (source < 0))).all())

@@ -1,0 +1,177 @@
+"""The Model that users hold."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from strida.backends.interface import Run, Switch
+from strida.errors import InputError, LimitError, ModelError
+from strida.ir.graph import Graph, TensorInfo
+from strida.runtime.compiled import Compiled
+from strida.runtime.inputs import describe, prepare
+from strida.runtime.state import State
+
+_flow_logger = logging.getLogger("strida.flow")
+
+
+@dataclass(frozen=True)
+class RunReport:
+    """What one run cost."""
+
+    seconds: float
+    flops: int  # of the operations as the model states them, along the path that the run took
+    memory_bytes: int  # working memory and outputs; weights are not counted
+    host_steps: int  # nodes that ran in Python and NumPy instead of in compiled code
+    kernels_compiled: int
+    resize: Literal["none", "resized", "replanned"]
+
+
+class _LastRun(threading.local):
+    run: Run | None = None
+    ended = 0.0
+    shapes: list[Any] | None = None
+    resized = False
+
+
+class Model:
+    """A loaded model. Make one with `strida.load` or `strida.build`; call it from any number of threads."""
+
+    def __init__(self, compiled: Compiled, memory_limit: int) -> None:
+        self._compiled, self._memory_limit = compiled, memory_limit
+        self._state = State(compiled.initial_state)
+        self._switch = Switch()
+        self._last = _LastRun()
+        self._output_names = [info.name for info in compiled.outputs]
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        return list(self._compiled.inputs)
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        return list(self._compiled.outputs)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(f"{i.name}: {describe(i)}" for i in side) for side in (self.inputs, self.outputs))
+        return f"<strida.Model ({inputs}) -> ({outputs})>"
+
+    def run(self, inputs: Mapping[str, Any], timeout: float | None = None) -> dict[str, Any]:
+        """The outputs by name, in the model's order. They are the caller's to keep."""
+        run = Run(self._switch, timeout, self._memory_limit)
+        values = prepare(self._compiled.inputs, inputs)
+        shapes = [getattr(value, "shape", None) for value in values.values()]
+        if self._state:
+            results = self._run_with_state(values, run)
+        else:
+            results = self._execute(values, run)
+        last = self._last
+        last.resized, last.shapes = last.shapes is not None and shapes != last.shapes, shapes
+        last.run, last.ended = run, time.perf_counter()
+        return dict(zip(self._output_names, results, strict=False))
+
+    def _run_with_state(self, values: dict[str, Any], run: Run) -> list[Any]:
+        """Runs take turns, so that each sees the state that the one before it left."""
+        state = self._state
+        while not state._lock.acquire(timeout=0.02):
+            run.poll()
+        try:
+            results = self._execute(values | state._arrays, run)
+            state._arrays = dict(zip(state._arrays, results[len(self._output_names) :], strict=True))
+        finally:
+            state._lock.release()
+        return results
+
+    def _execute(self, values: dict[str, Any], run: Run) -> list[Any]:
+        compiled = self._compiled
+        executor = compiled.tracing_executor if _flow_logger.isEnabledFor(logging.DEBUG) else compiled.executor
+        try:
+            return _owned(executor.run(dict(values), run), set(map(id, values.values())))
+        except MemoryError as error:
+            raise LimitError(f"the run does not fit in memory: {error}") from error
+        except ModelError as error:
+            open_sizes = [i.name for i in compiled.inputs if i.shape is None or str in map(type, i.shape)]
+            if not open_sizes:
+                raise
+            given = ", ".join(f"{name!r} {list(getattr(values[name], 'shape', ()))}" for name in open_sizes[:8])
+            raise InputError(f"{error} (the inputs were {given})") from error
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        """Runs on arrays, or adds the model to a graph if given expressions. Several outputs make a tuple."""
+        names = [info.name for info in self._compiled.inputs]
+        if len(args) > len(names):
+            raise InputError(f"the model takes {len(names)} input(s), {', '.join(map(repr, names))}; got {len(args)}")
+        if twice := named.keys() & names[: len(args)]:
+            raise InputError(f"the input {min(twice)!r} was given both by position and by name")
+        inputs = dict(zip(names, args, strict=False)) | named
+        lazy = next((value for value in inputs.values() if hasattr(value, "_splice")), None)
+        results = self.run(inputs).values() if lazy is None else lazy._splice(self._current_graph(), inputs)
+        return next(iter(results)) if len(results) == 1 else tuple(results)
+
+    @property
+    def last_run(self) -> RunReport | None:
+        """The calling thread's last finished run of this model, or None before it has made one."""
+        last = self._last
+        if (run := last.run) is None:
+            return None
+        resize: Any = "replanned" if run.replanned else "resized" if last.resized else "none"
+        seconds = last.ended - run.started
+        return RunReport(seconds, run.flops, run.memory_bytes, run.host_steps, run.kernels_compiled, resize)
+
+    @property
+    def state(self) -> State:
+        return self._state
+
+    @state.setter
+    def state(self, values: Mapping[str, Any]) -> None:
+        self._state.update(values)
+
+    def reset_state(self) -> None:
+        with self._state._lock:
+            self._state._arrays = dict(self._compiled.initial_state)
+
+    def clone(self) -> Model:
+        """A model that shares this one's weights and code. Its state starts as a copy of this one's."""
+        twin = Model(self._compiled, self._memory_limit)
+        twin._state = State(self._state._arrays)
+        return twin
+
+    def cancel(self) -> None:
+        """Stops this model's runs that are under way, in any thread. Each raises `Stopped`."""
+        self._switch.throws += 1
+
+    def to_bytes(self) -> bytes:
+        """The model as standard ONNX, with its state bindings and the current state."""
+        from strida.formats import onnx_writer
+
+        return onnx_writer.to_bytes(self._current_graph())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes what `to_bytes` gives, atomically. Above 2 GB, the weights go to a second file beside it."""
+        from strida.formats import onnx_writer
+
+        onnx_writer.save(self._current_graph(), path)
+
+    def _current_graph(self) -> Graph:
+        graph = self._compiled.graph
+        return replace(graph, initializers=graph.initializers | self._state._arrays)
+
+
+def _owned(results: Sequence[Any], taken: set[int]) -> list[Any]:
+    """Copies the results that are inputs, weights, views or repeats, so that each has memory of its own."""
+    owned: list[Any] = []
+    for result in results:
+        if isinstance(result, list):
+            result = [np.array(item) for item in result]
+        elif result is not None and (result.base is not None or id(result) in taken):
+            result = result.copy()
+        taken.add(id(result))
+        owned.append(result)
+    return owned

@@ -1,0 +1,113 @@
+"""Makes a plan: lowers nodes for the values of one call, until the graph ends or a node cannot go on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from strida.backends.interface import Backend, Run
+from strida.errors import LimitError
+from strida.ir import guards
+from strida.ir.dtypes import STRING, Array
+from strida.ir.primitives import Input
+from strida.ir.sizes import Size, Sym, symbol
+from strida.ir.tensor import Tensor, empty, placed
+from strida.limits import MAX_RANK
+from strida.ops.context import Context, NeedsHost, NeedsValue
+from strida.ops.known import SMALL
+from strida.ops.lowering import Environment, Outline
+from strida.runtime.plan import SEED, Pattern, Plan, Position, as_integers
+
+# For each tensor, which sizes are expected to stay (numbers) and which to change (names; equal names, together).
+# It only shapes the plan: if it is wrong, the plan's patterns fail to match and another is made.
+Advice: TypeAlias = dict[str, tuple[int | str, ...]]
+
+
+class Planner:
+    def __init__(self, outline: Outline, values: Mapping[str, Any], advice: Advice, native_flow: bool) -> None:
+        self.outline, self.values, self.advice = outline, values, advice
+        self.patterns: dict[Input, Pattern] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self.symbols: dict[tuple[str, int], Sym] = {}
+        self.context = Context(self._read, lambda: self._feed(SEED), native_flow)
+        self.environment = Environment(outline, self._feed)
+
+    def plan(self, start: Position, backend: Backend, run: Run) -> Plan:
+        with guards.recording() as recorded, self.context.active():
+            end, then_host, outputs = self._lower(start, run)
+            for name, x in outputs.items():
+                self.advice[name] = tuple(size if isinstance(size, int) else str(size) for size in x.shape)
+            program = backend.compile(list(self.patterns), list(outputs.values()), run) if outputs else None
+        return Plan(list(self.patterns.values()), list(recorded), list(outputs), program, end, then_host)
+
+    def _lower(self, start: Position, run: Run) -> tuple[Position, bool, dict[str, Tensor]]:
+        nodes, context = self.outline.graph.nodes, self.context
+        made: list[str] = []
+        outputs: dict[str, Tensor] = {}
+        end, then_host = Position(len(nodes)), False
+        for index in range(start.node, len(nodes)):
+            if self.outline.is_folded(nodes[index]):
+                continue
+            run.poll()
+            here = start if index == start.node else Position(index)
+            context.first = not made
+            context.measurements = [self._feed(Position(index, n).measurement) for n in range(here.measured)]
+            try:
+                self.environment.lower(index)
+            except NeedsHost:
+                end, then_host = Position(index), True
+                break
+            except NeedsValue as need:
+                end, then_host = here, need.measured is None and not made
+                if need.measured is not None:
+                    outputs[here.measurement], end = need.measured, Position(index, here.measured + 1)
+                break
+            made += filter(None, nodes[index].outputs)
+            self._check_ranks(index)
+        needed = [name for name in made if self.outline.last_use.get(name, -1) >= end.node]
+        return end, then_host, outputs | {name: self.environment[name] for name in needed}
+
+    def _check_ranks(self, index: int) -> None:
+        node = self.outline.graph.nodes[index]
+        if any(self.environment[name].rank > MAX_RANK for name in node.outputs if name):
+            raise LimitError(f"{node.label}: tensors may have at most {MAX_RANK} axes")
+
+    def _feed(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            array = self.values[name]
+            if not isinstance(array, np.ndarray) or array.dtype == STRING:
+                raise NeedsHost
+            advice = self.advice.get(name)
+            if advice is None or len(advice) != array.ndim:
+                advice = ("",) * array.ndim
+            with placed(scope=None):
+                buffer = Input(array.dtype, tuple(map(self._size, advice, array.shape)), (), name)
+            self.patterns[buffer] = Pattern(name, array.dtype, buffer.shape)
+            self.tensors[name] = buffer.tensor if array.size else empty(buffer.shape, array.dtype)
+        return self.tensors[name]
+
+    def _size(self, expected: int | str, actual: int) -> Size:
+        """0 and 1 get plans of their own: they change what broadcasts, and they allow much better code."""
+        if expected == actual or actual < 2:
+            return actual
+        key = str(expected), actual
+        if key not in self.symbols:
+            taken = {str(size) for size in self.symbols.values()}
+            plain = isinstance(expected, str) and expected.isidentifier() and expected not in taken
+            self.symbols[key] = symbol(key[0] if plain else f"#size{len(taken)}", actual)
+        return self.symbols[key]
+
+    def _read(self, buffer: Input) -> Array:
+        array, pattern = self.values[buffer.name], self.patterns[buffer]
+        pattern.elements = tuple(as_integers(array))
+        if array.dtype.kind != "i" or array.size > SMALL:
+            return np.asarray(array).ravel()
+        number = list(self.patterns).index(buffer)
+        # -1, 0 and 1 usually mean something special, and huge values stand for "to the end".
+        pattern.elements = tuple(
+            symbol(f"#value{number}.{place}", value, "value") if 1 < abs(value) < 2**31 - 1 else value
+            for place, value in enumerate(as_integers(array))
+        )
+        return np.array(pattern.elements, object)
