@@ -11,7 +11,7 @@ import numpy as np
 
 from strida.errors import ModelError
 from strida.ir import build
-from strida.ir.dtypes import FLOAT32, FLOAT64, INT8, INT64, UINT8, Array, DType, is_integer, is_narrow
+from strida.ir.dtypes import FLOAT32, FLOAT64, INT8, INT64, UINT8, Array, DType, is_float, is_integer, is_narrow
 from strida.ir.tensor import Tensor, apply, constant
 
 _INTEGER_BITS = {"int4": 4, "uint4": 4, "int2": 2, "uint2": 2}
@@ -46,7 +46,10 @@ def convert(x: Tensor, dtype: DType, saturate: bool = True, round_mode: str = "u
     if not is_narrow(dtype):
         return x.cast(dtype)
     if bits := _INTEGER_BITS.get(dtype.name):
-        return (x.widen().cast(INT8).cast(UINT8) & (2**bits - 1)).bitcast(dtype)
+        codes = x.widen().cast(INT8).cast(UINT8) & (2**bits - 1)
+        if is_float(x.dtype):  # ONNX leaves a float out of range undefined; ml_dtypes makes it 0
+            codes = build.where(decode(codes.bitcast(dtype)).cast(x.dtype).eq(apply("trunc", x)), codes, 0)
+        return codes.bitcast(dtype)
     real = x if x.dtype == FLOAT64 else x.cast(FLOAT32)
     if dtype.name == _POWERS_OF_TWO:
         return _exponent_codes(real, saturate, round_mode).cast(UINT8).bitcast(dtype)
