@@ -56,6 +56,12 @@ def slide(node: Node, spatial: Shape, kernel: Sequence[Size]) -> Slide:
     return Slide(Window(taps, strides, dilations, befores), afters, sizes)
 
 
+def tap_positions(window: Window, axis: int, count: Size) -> Tensor:
+    """For `count` steps of the window along one axis, the coordinate under each tap: [count, taps]."""
+    steps = [(count, window.strides[axis]), (window.kernel[axis], window.dilations[axis])]
+    return build.arange(1, -window.before[axis]).view(steps)
+
+
 def per_channel(x: Tensor, rank: int) -> Tensor:
     """A vector, shaped to broadcast along axis 1 of a tensor of `rank` axes."""
     return x.reshape((x.size,) + (1,) * (rank - 2))

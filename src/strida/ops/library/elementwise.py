@@ -17,7 +17,7 @@ from strida.reference import value_of
 
 _UNARY = {name: name.lower() for name in ("Neg", "Abs", "Not")} | {"BitwiseNot": "not"}
 _FLOAT_FUNCTIONS = (
-    "Sqrt Exp Log Erf Sigmoid Floor Ceil Round Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh"
+    "Sqrt Exp Expm1 Log Log1p Erf Sigmoid Floor Ceil Round Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh"
 )
 _BINARY = {name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "And", "Or", "Xor")} | {
     "BitwiseAnd": "and",

@@ -24,6 +24,14 @@ def known_shape(shape: Tensor | Sequence[int]) -> list[Size]:
     return sizes
 
 
+def along(x: Tensor, axes: Sequence[int], rank: int) -> Tensor:
+    """`x` with its axes at the places `axes` among `rank` axes, to broadcast along the others."""
+    spread: list[tuple[Size, Size]] = [(1, 0)] * rank
+    for axis, pair in zip(axes, x.region.axes, strict=True):
+        spread[axis] = pair
+    return x.view(spread)
+
+
 @operator("Constant")
 def constant_(
     *,

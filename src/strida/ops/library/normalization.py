@@ -1,0 +1,141 @@
+"""Operators that rescale by statistics, and Dropout."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from strida.errors import ModelError, UnsupportedError
+from strida.ir import build, guards
+from strida.ir.dtypes import BOOL, FLOAT32
+from strida.ir.graph import Node
+from strida.ir.tensor import Operand, Tensor, apply
+from strida.ops.known import known_bool, known_floats
+from strida.ops.library.convolution import per_channel
+from strida.ops.library.pooling import p_norm
+from strida.ops.registry import operator
+
+
+def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The mean and the variance, in two passes: one would lose values that are large and close together."""
+    mean = build.mean(x, axes)
+    centred = x - mean
+    return mean, build.mean(centred * centred, axes)
+
+
+def _inverse_root(x: Tensor, epsilon: float) -> Tensor:
+    return 1 / apply("sqrt", x + epsilon)
+
+
+def _standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
+    mean, variance = moments(x, axes)
+    return (x - mean) * _inverse_root(variance, epsilon)
+
+
+def _affine(x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+    y = x * scale.cast(x.dtype).broadcast(x.shape)
+    return y if bias is None else y + bias.cast(x.dtype).broadcast(x.shape)
+
+
+@operator("BatchNormalization", ignored=["is_test"])
+def batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+    node: Node,
+) -> tuple[Tensor, ...]:
+    wide = x.widen()
+    statistics: list[Tensor] = []
+    if training_mode or any(node.outputs[1:]):
+        axes = [0, *range(2, x.rank)] if spatial else [0]
+        seen = [moment.reshape(mean.shape) for moment in moments(wide, axes)]
+        for old, new in zip((mean, variance), seen, strict=True):
+            statistics.append((old.cast(wide.dtype) * momentum + new * (1 - momentum)).cast(old.dtype))
+        statistics += [moment.cast(x.dtype) for moment in seen]
+        mean, variance = seen
+    # One factor and one shift per channel, which a convolution before this can take into its weights.
+    factor = scale.cast(wide.dtype) * _inverse_root(variance.cast(wide.dtype), epsilon)
+    shift = bias.cast(wide.dtype) - mean.cast(wide.dtype) * factor
+    if spatial:
+        factor, shift = per_channel(factor, x.rank), per_channel(shift, x.rank)
+    return (_affine(wide, factor, shift).cast(x.dtype), *statistics)
+
+
+@operator("InstanceNormalization", widen=True)
+def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    y = _standardized(x, range(2, x.rank), epsilon)
+    return _affine(y, per_channel(scale, x.rank), per_channel(bias, x.rank))
+
+
+@operator("GroupNormalization", widen=True, ignored=["stash_type"])
+def group_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5) -> Tensor:
+    batch, channels, *spatial = x.shape
+    if num_groups < 1 or not guards.equal(channels % num_groups, 0):
+        raise ModelError(f"{channels} channels do not divide into {num_groups} groups")
+    grouped = x.reshape((batch, num_groups, guards.static(channels) // num_groups, *spatial))
+    y = _standardized(grouped, range(2, grouped.rank), epsilon)
+    # Before opset 21 there is one scale and bias for each group, and from then on one for each channel.
+    scale, bias = (v.reshape((num_groups, v.size // num_groups, *[1] * len(spatial))) for v in (scale, bias))
+    return _affine(y, scale, bias).reshape(x.shape)
+
+
+@operator("LayerNormalization", ignored=["stash_type"])
+def layer_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5
+) -> tuple[Tensor, Tensor, Tensor]:
+    wide = x.widen()
+    mean, variance = moments(wide, range(x.axis(axis), x.rank))
+    factor = _inverse_root(variance, epsilon)
+    return _affine((wide - mean) * factor, scale, bias).cast(x.dtype), mean.cast(FLOAT32), factor.cast(FLOAT32)
+
+
+@operator("RMSNormalization", ignored=["stash_type"])
+def rms_normalization(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5) -> Tensor:
+    wide = x.widen()
+    factor = _inverse_root(build.mean(wide * wide, range(x.axis(axis), x.rank)), epsilon)
+    return _affine(wide * factor, scale, None).cast(scale.dtype)
+
+
+@operator("LpNormalization", widen=True)
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    peak = build.reduce("max", apply("abs", x), [axis])
+    scaled = x / build.where((peak > 0) & (peak < float("inf")), peak, 1)  # so that no power overflows or vanishes
+    norm = p_norm(scaled, [axis], p)
+    return scaled / build.where(norm.eq(0), 1, norm)
+
+
+@operator("MeanVarianceNormalization", widen=True)
+def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+    mean, variance = moments(x, axes or range(x.rank))
+    return (x - mean) / (apply("sqrt", variance) + epsilon)
+
+
+@operator("LRN", widen=True)
+def local_response_normalization(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    if size < 1 or x.rank < 2:
+        raise ModelError(f"cannot sum {size} neighbouring channels of {list(x.shape)}")
+    rest = [0] * (x.rank - 2)
+    squares = build.pad(x * x, [0, (size - 1) // 2, *rest], [0, size // 2, *rest])
+    neighbours = [squares.slice(1, start, x.shape[1]) for start in range(size)]
+    energy = sum(neighbours[1:], neighbours[0]) * (alpha / size) + bias
+    if beta == 0.75:  # the usual exponent, for which two roots are far cheaper than a power
+        root = apply("sqrt", energy)
+        return x / (root * apply("sqrt", root))
+    return x * apply("pow", energy, -beta)
+
+
+@operator("Dropout", ignored=["is_test", "seed"])
+def dropout(
+    x: Tensor, ratio: Operand | None = None, training_mode: Tensor | None = None, *, node: Node
+) -> tuple[Tensor, Tensor]:
+    if training_mode is not None and known_bool(training_mode) and known_floats(0.5 if ratio is None else ratio) != [0]:
+        raise UnsupportedError("training mode is not supported")
+    return x, build.full(x.shape, 1, BOOL if node.opset >= 10 else x.dtype)
