@@ -36,6 +36,7 @@ class Context:
     read_input: Callable[[Input], Array]  # its elements, flat; the plan then depends on them
     seed: Callable[[], Tensor] = _unavailable  # an int64 scalar that is new in every run
     native_flow: bool = True
+    draws: int = 0  # how many random tensors the plan has so far, which gives each a stream of its own
     # Set for each node:
     inline: Callable[[Graph, Sequence[Tensor]], list[Tensor]] = field(init=False)  # lowers one of its subgraphs
     first: bool = False  # no earlier node is in the plan, so ending it would not help
