@@ -14,6 +14,7 @@ from strida.ir.graph import Node
 from strida.ir.sizes import Size, product
 from strida.ir.tensor import Tensor, apply, as_tensor, constant
 from strida.ops.context import current
+from strida.ops.library.casting import element_type
 from strida.ops.library.shapes import known_shape
 from strida.ops.registry import operator
 
@@ -47,11 +48,7 @@ def uniform(shape: Sequence[Size], node: Node, dtype: DType = FLOAT32) -> Tensor
 
 
 def _chosen_type(code: int | None, default: DType) -> DType:
-    if code is None:
-        return default
-    from strida.formats.onnx_reader import dtype_of
-
-    return dtype_of(code)
+    return default if code is None else element_type(code)
 
 
 def _shape_and_type(like: Tensor | None, shape: Sequence[int], code: int | None) -> tuple[Sequence[Size], DType]:

@@ -1,0 +1,25 @@
+import numpy as np
+import pytest
+
+from tests.support import check, random, single
+
+
+@pytest.mark.parametrize("centred", [0, 1])
+@pytest.mark.parametrize(
+    ("count", "limit", "overlap", "least"),
+    [(200, 30, 0.3, 0.0), (60, 2**62, 0.0, None), (1, 5, 0.5, 9.0), (9, 0, 1, 0)],
+)
+def test_non_max_suppression(centred, count, limit, overlap, least):
+    boxes = np.abs(random(2, count, 4))
+    boxes[:, ::7] = 1  # repeated, and as corners without area
+    thresholds = np.float32([overlap]), None if least is None else np.float32([least])
+    inputs = boxes, random(2, 3, count), np.int64([limit]), *thresholds
+    check(*single("NonMaxSuppression", *inputs, center_point_box=centred))
+
+
+@pytest.mark.parametrize("ordered", [0, 1])
+@pytest.mark.parametrize("axis", [{}, {"axis": 0}, {"axis": -1}])
+@pytest.mark.parametrize("text", [False, True])
+def test_unique(ordered, axis, text):
+    x = random(9, 2, dtype=np.int64) % 2
+    check(*single("Unique", x.astype(str).astype(object) if text else x, outputs=4, sorted=ordered, **axis))

@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+
+import strida
+from tests.support import check, single
+
+TEXT = np.array([["a-b--c", "", "  two  words "], ["-", "héllo", "x1"]], object)
+
+
+@pytest.mark.parametrize("attributes", [{}, {"delimiter": "-"}, {"delimiter": "-", "maxsplit": 1}])
+def test_split(attributes):
+    check(*single("StringSplit", TEXT, outputs=2, **attributes))
+
+
+def test_concat_broadcasts():
+    check(*single("StringConcat", TEXT, TEXT[0], constants=[1]))
+
+
+@pytest.mark.parametrize("pattern", [r"\w*", r"(?i)[A-C-]+"])
+def test_full_match(pattern):
+    check(*single("RegexFullMatch", TEXT, pattern=pattern))
+
+
+@pytest.mark.parametrize("pattern", [r"\p{Greek}", "[[:alpha:]]"])
+def test_patterns_that_only_re2_reads_are_refused(pattern):
+    model, feeds = single("RegexFullMatch", TEXT, pattern=pattern)
+    with pytest.raises(strida.UnsupportedError, match="pattern"):
+        strida.load(model, device="reference").run(feeds)
+
+
+@pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])
+def test_weighted_ngrams(mode):
+    words = np.array([list("abacab"), list("ccbbaa")], object)
+    pool = {"pool_strings": list("acabcb"), "ngram_counts": [0, 2], "ngram_indexes": [1, 0, 3, 2]}
+    lengths = {"min_gram_length": 1, "max_gram_length": 2, "max_skip_count": 2}
+    check(*single("TfIdfVectorizer", words, mode=mode, weights=[0.5, 2.0, 3.0, 4.0], **pool, **lengths))
