@@ -6,13 +6,14 @@ import numpy as np
 
 from strida.errors import ModelError
 from strida.ir import build, guards
-from strida.ir.dtypes import BOOL, INT64, STRING, is_integer
+from strida.ir.dtypes import BOOL, INT64, STRING, is_float, is_integer
 from strida.ir.graph import Node
 from strida.ir.primitives import Combine
 from strida.ir.regions import Region
 from strida.ir.sizes import Size, product, total, varies_in_run
 from strida.ir.tensor import Iota, Operand, Tensor, apply, as_tensor, constant, empty
 from strida.ops.known import known_int, known_size, measure
+from strida.ops.library.casting import element_type
 from strida.ops.library.shapes import along
 from strida.ops.registry import operator
 from strida.reference import value_of
@@ -98,15 +99,21 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return y.view([pair for axis, pair in enumerate(y.region.axes) if axis not in picked])
 
 
-def _combination(reduction: str) -> Combine | None:
-    if reduction not in _REDUCTIONS:
-        raise ModelError(f'the reduction must be one of {", ".join(_REDUCTIONS)}, not "{reduction}"')
-    return _REDUCTIONS[reduction]
+def _scatter(x: Tensor, indices: list[Tensor], updates: Tensor, reduction: str) -> Tensor:
+    if reduction in _REDUCTIONS:
+        return build.scatter(x, indices, updates, _REDUCTIONS[reduction])
+    if reduction != "mean":
+        raise ModelError(f'the reduction must be {", ".join(_REDUCTIONS)} or mean, not "{reduction}"')
+    wide = x.widen().dtype if is_float(x.dtype) else x.dtype if x.dtype.itemsize == 8 else INT64
+    sums = build.scatter(x.cast(wide), indices, updates.cast(wide), "add")
+    counts = build.scatter(build.full(x.shape, 1, wide), indices, build.full(updates.shape, 1, wide), "add")
+    means = sums / counts
+    return (means if is_float(wide) else means - (apply("rem", sums, counts) < 0).cast(wide)).cast(x.dtype)
 
 
-def _scatter_along(x: Tensor, axis: int, places: Tensor, updates: Tensor, op: Combine | None = None) -> Tensor:
+def _scatter_along(x: Tensor, axis: int, places: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
     indices = [places if i == axis else build.coordinates(updates.shape, i) for i in range(x.rank)]
-    return build.scatter(x, indices, updates, op)
+    return _scatter(x, indices, updates, reduction)
 
 
 @operator("ScatterElements", "Scatter")
@@ -114,7 +121,7 @@ def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int =
     axis = x.axis(axis)
     _check_elements(x, indices, axis)
     _check_updates(updates, indices.shape)
-    return _scatter_along(x, axis, build.checked(indices, x.shape[axis]), updates, _combination(reduction))
+    return _scatter_along(x, axis, build.checked(indices, x.shape[axis]), updates, reduction)
 
 
 @operator("ScatterND")
@@ -123,7 +130,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
     _check_updates(updates, (*indices.shape[:-1], *x.shape[length:]))
     given = [along(build.checked(indices.select(-1, i), x.shape[i]), range(first), updates.rank) for i in range(length)]
     rest = [build.coordinates(updates.shape, axis) for axis in range(first, updates.rank)]
-    return build.scatter(x, given + rest, updates, _combination(reduction))
+    return _scatter(x, given + rest, updates, reduction)
 
 
 @operator("TensorScatter")
@@ -169,9 +176,7 @@ def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
 
 @operator("EyeLike")
 def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
-    from onnx.helper import tensor_dtype_to_np_dtype
-
-    return _diagonals(x).eq(k).cast(x.dtype if dtype is None else tensor_dtype_to_np_dtype(dtype))
+    return _diagonals(x).eq(k).cast(x.dtype if dtype is None else element_type(dtype))
 
 
 @operator("ReverseSequence")

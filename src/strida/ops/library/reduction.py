@@ -84,5 +84,8 @@ def softmax(x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
         y = build.coordinates(x.shape, axis).eq(position_of("max", x, axis)).cast(x.dtype)
     else:
         shifted = x - build.reduce("max", x, [axis])
-        y = shifted - apply("log", build.reduce("add", apply("exp", shifted), [axis]))
+        # The maximum adds exactly 1 to the sum. Leaving it out keeps the digits of a probability close to 1.
+        peaks = shifted.eq(0)
+        others = build.reduce("add", build.where(peaks, 0, apply("exp", shifted)), [axis])
+        y = shifted - apply("log1p", others + (build.reduce("add", peaks.cast(x.dtype), [axis]) - 1))
     return y.reshape(shape)
