@@ -91,7 +91,7 @@ def _counted_loop(g: Emitter, op: Op) -> list[Value]:
     if len(inputs) != len(initial) or len(outputs) < len(initial):
         raise ModelError(f"it carries {len(initial)} values, but its body takes {len(inputs)} and gives {len(outputs)}")
     changing = [n for n, index in enumerate(inputs) if _origin(body, outputs[n]) != index]
-    attributes, per_step = {}, []
+    attributes, per_step = {}, list[Value]()
 
     def one_pass(carried: list[Value]) -> list[Value]:
         inner = g.subgraph("body")

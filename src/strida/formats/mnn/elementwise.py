@@ -12,11 +12,11 @@ from strida.formats.mnn.emitter import Emitter
 from strida.formats.mnn.inference import Value
 from strida.formats.mnn.registry import Op, choose, translates
 from strida.formats.mnn.schema import DATA_TYPES
-from strida.formats.mnn.weights import runtime_dtype, shaped, stored
-from strida.ir.dtypes import BOOL, FLOAT32, INT32, Array, is_float
+from strida.formats.mnn.weights import along_channels, runtime_dtype, stored
+from strida.ir.dtypes import BOOL, FLOAT32, INT32, is_float
 
 
-def silu(g: Emitter, x: Value) -> Value:
+def _silu(g: Emitter, x: Value) -> Value:
     return g.node("Mul", x, g.node("Sigmoid", x))
 
 
@@ -31,7 +31,10 @@ def _floor_divide(g: Emitter, a: Value, b: Value) -> Value:
 
 
 def _floor_modulo(g: Emitter, a: Value, b: Value) -> Value:
-    return g.node("Sub", a, g.node("Mul", _floor_divide(g, a, b), b)) if is_float(a.dtype) else g.node("Mod", a, b)
+    """For integers MNN has the two remainders the other way round: this one takes the dividend's sign."""
+    if is_float(a.dtype):
+        return g.node("Sub", a, g.node("Mul", _floor_divide(g, a, b), b))
+    return g.node("Mod", a, b, fmod=1)
 
 
 def _atan2(g: Emitter, y: Value, x: Value) -> Value:
@@ -81,7 +84,7 @@ _BINARY: dict[str, str | Callable[[Emitter, Value, Value], Value]] = {
     "LOGICALXOR": lambda g, a, b: g.node("Not", g.node("Equal", a, b)),
     "LEFTSHIFT": lambda g, a, b: g.node("Mul", a, _power_of_two(g, b)),
     "RIGHTSHIFT": lambda g, a, b: _floor_divide(g, a, _power_of_two(g, b)),
-    "MUL_SILU": lambda g, a, b: g.node("Mul", a, silu(g, b)),
+    "MUL_SILU": lambda g, a, b: g.node("Mul", a, _silu(g, b)),
 }
 
 _SAME_IN_ONNX = "Abs Neg Floor Ceil Sqrt Exp Log Sin Cos Tan Asin Acos Atan Reciprocal Sinh Cosh Asinh Acosh Atanh"
@@ -90,7 +93,7 @@ _UNARY: dict[str, str | Callable[[Emitter, Value], Value]] = {
     "BNLL": "Softplus",
     "GELU_STANDARD": "Gelu",
     "SQUARE": _square,
-    "SILU": silu,
+    "SILU": _silu,
     "ROUND": _round,
     "RSQRT": lambda g, x: g.node("Reciprocal", g.node("Sqrt", x)),
     "LOG1P": lambda g, x: g.node("Log", g.node("Add", x, 1)),
@@ -162,11 +165,7 @@ def selu(g: Emitter, op: Op) -> Value:
 def prelu(g: Emitter, op: Op) -> Value:
     if len(op.params.slope) == 1:
         return g.node("LeakyRelu", op.x, alpha=float(op.params.slope[0]))
-    return g.as_image(op.x, lambda x: g.node("PRelu", x, _along_channels(x, op.params.slope)))
-
-
-def _along_channels(x: Value, numbers: Array) -> Array:
-    return shaped(numbers, [-1] + [1] * (x.rank - 2))
+    return g.as_image(op.x, lambda x: g.node("PRelu", x, along_channels(x, op.params.slope)))
 
 
 @translates("Scale", params="Scale")
@@ -174,8 +173,8 @@ def scale(g: Emitter, op: Op) -> Value:
     factors, bias = stored(op, op.params.scaleData, op.params.biasData)
 
     def compute(x: Value) -> Value:
-        x = g.node("Mul", x, _along_channels(x, factors))
-        return g.node("Add", x, _along_channels(x, bias)) if len(bias) else x
+        x = g.node("Mul", x, along_channels(x, factors))
+        return g.node("Add", x, along_channels(x, bias)) if len(bias) else x
 
     return g.as_image(op.x, compute)
 

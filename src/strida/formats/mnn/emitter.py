@@ -61,7 +61,7 @@ class Emitter:
         if (content := folded(op, inputs, attributes)) is not None:
             return [self.constant(content, layout=layout)]
         types = self._types(op, inputs, count, attributes)
-        names = self.builder.multi(op, count, *[x and x.name for x in inputs], **attributes)
+        names = self.builder.multi(op, count, *[x.name if x else None for x in inputs], **attributes)
         return [Value(name, dtype, shape, layout) for name, (dtype, shape) in zip(names, types, strict=True)]
 
     def _value(self, operand: Operand, first: Value | None) -> Value | None:

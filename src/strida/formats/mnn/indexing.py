@@ -6,18 +6,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from strida.errors import UnsupportedError
+from strida.errors import ModelError, UnsupportedError
 from strida.formats.mnn.emitter import END, Emitter
 from strida.formats.mnn.inference import Value
 from strida.formats.mnn.registry import Op, choose, translates
 from strida.ir.dtypes import BOOL, INT32, INT64
 
+_MASK_BITS = 32
 _REDUCTIONS = {-1: None, 0: "add", 2: "mul", 8: "min", 9: "max"}  # by BinaryOpOperation
 
 
 @translates("SliceTf")
 def slice_by_size(g: Emitter, op: Op) -> Value:
     starts, sizes = g.indices(op.inputs[1]), g.indices(op.inputs[2])
+    if starts.array is None or min(starts.numbers(), default=0) < 0:
+        starts = g.node("Where", g.node("Less", starts, 0), g.node("Add", starts, g.node("Shape", op.x)), starts)
     ends = g.node("Where", g.node("Less", sizes, 0), [END], g.node("Add", starts, sizes))
     return g.node("Slice", op.x, starts, ends)
 
@@ -40,6 +43,8 @@ def _masked_slice(g: Emitter, op: Op, x: Value) -> Value:
     """TensorFlow's form: one entry for each item of a Python subscript, with bit masks for the special ones."""
     starts, ends = g.indices(op.inputs[1]), g.indices(op.inputs[2])
     count = starts.fixed_size(0)
+    if count > _MASK_BITS:
+        raise ModelError(f"its subscript has {count} entries")
     steps = g.indices(op.inputs[3]) if len(op.inputs) > 3 else g.constant([1] * count, INT64)
     no_start, no_end, ellipsis, new, shrunk = (
         np.array([getattr(op.params, f"{name}Mask") >> entry & 1 for entry in range(count)], BOOL)

@@ -128,7 +128,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "Sub": np.subtract,
     "Mul": np.multiply,
     "Div": lambda a, b: (a - np.fmod(a, b)) // b,
-    "Mod": np.mod,
+    "Mod": lambda a, b, fmod=0: np.fmod(a, b) if fmod else np.mod(a, b),
     "Min": np.minimum,
     "Max": np.maximum,
     "Neg": np.negative,

@@ -87,7 +87,7 @@ def attention(g: Emitter, op: Op) -> Value:
         raise UnsupportedError("packed results and attention sinks are not supported")
     query, key, value = (g.transpose(x, [0, 2, 1, 3]) for x in op.inputs[:3])
     mask = op.optional(3)
-    causal = mask is not None and mask.shape is not None and mask.rank < 2
+    causal = mask is None or (mask.shape is not None and mask.rank < 2)  # a scalar stands for the causal mask
     if causal:
         mask = None
     elif mask and not is_float(mask.dtype):

@@ -8,6 +8,7 @@ from strida.formats.mnn.emitter import Emitter
 from strida.formats.mnn.inference import Value
 from strida.formats.mnn.records import Record
 from strida.formats.mnn.registry import Op, translates
+from strida.formats.mnn.weights import along_channels
 from strida.ir.dtypes import FLOAT32, INT8, Array
 
 
@@ -22,7 +23,7 @@ def dequantize(g: Emitter, x: Value, scale: float, zero: float) -> Value:
 
 
 def _applies(info: Record) -> bool:
-    return info.scale > 0 and -128 <= info.zero <= 127 and info.min < info.max
+    return bool(info.scale > 0 and -128 <= info.zero <= 127 and info.min < info.max)
 
 
 def rounded(g: Emitter, x: Value, info: Record) -> Value:
@@ -36,10 +37,6 @@ def dequantized_input(g: Emitter, x: Value, info: Record) -> Value:
     return dequantize(g, x, info.scale, info.zero) if x.dtype == INT8 and _applies(info) else rounded(g, x, info)
 
 
-def _per_channel(x: Value, numbers: Array) -> Array:
-    return numbers.reshape(()) if numbers.size == 1 else numbers.reshape([-1] + [1] * (x.rank - 2))
-
-
 def _zero_points(params: Record) -> Array:
     return np.asarray(params.floatzeros if len(params.floatzeros) else [params.zeroPoint], FLOAT32)
 
@@ -51,7 +48,7 @@ def float_to_int8(g: Emitter, op: Op) -> Value:
     if len(params.tensorScale) == len(zeros) == 1 and params.tensorScale[0] > 0 and zeros[0] == round(zeros[0]):
         return quantize(g, op.x, 1 / float(params.tensorScale[0]), float(zeros[0]), params.clampMin, params.clampMax)
     x = g.channels_first(op.x)
-    codes = g.node("Add", g.node("Mul", x, _per_channel(x, params.tensorScale)), _per_channel(x, zeros))
+    codes = g.node("Add", g.node("Mul", x, along_channels(x, params.tensorScale)), along_channels(x, zeros))
     return g.to_layout(quantize(g, codes, 1, 0, params.clampMin, params.clampMax), op.x.layout)
 
 
@@ -63,8 +60,8 @@ def int8_to_float(g: Emitter, op: Op) -> Value:
     if len(scales) == len(zeros) == 1 and op.x.dtype == INT8 and zeros[0] == round(zeros[0]):
         return dequantize(g, op.x, float(scales[0]), float(zeros[0]))
     x = g.channels_first(op.x)
-    centred = g.node("Sub", g.cast(x, FLOAT32), _per_channel(x, zeros))
-    return g.to_layout(g.node("Mul", centred, _per_channel(x, scales)), op.x.layout)
+    centred = g.node("Sub", g.cast(x, FLOAT32), along_channels(x, zeros))
+    return g.to_layout(g.node("Mul", centred, along_channels(x, scales)), op.x.layout)
 
 
 @translates("DynamicQuant")
@@ -73,4 +70,8 @@ def dynamic_quant(g: Emitter, op: Op) -> list[Value]:
     low, high = (g.node(extreme, op.x, keepdims=0) for extreme in ("ReduceMin", "ReduceMax"))
     step = g.node("Div", g.node("Sub", high, low), 255)
     zero = g.node("Sub", g.node("Round", g.node("Div", g.node("Neg", low), step)), 128)
-    return [quantize(g, g.node("Add", g.node("Div", op.x, step), zero), 1, 0, -128, 127), step, zero]
+    return [
+        quantize(g, g.node("Add", g.node("Div", op.x, step), zero), 1, 0, -128, 127),
+        g.reshape(step, [1]),
+        g.reshape(zero, [1]),
+    ]

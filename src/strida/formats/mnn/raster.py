@@ -51,6 +51,8 @@ def _length(x: Value) -> int:
 
 def _read(g: Emitter, x: Value, view: View) -> Value:
     """The block, as slices and reshapes where its axes nest, and else as a gather."""
+    if x.shape is None or not all(isinstance(size, int) for size in x.shape):
+        return _gathered(g, x, view)
     length, offset, order = _length(x), view.offset, view.axes_by_stride()
     view.check(length)
     block, outer = g.reshape(x, [length]), list[int]()
@@ -59,13 +61,17 @@ def _read(g: Emitter, x: Value, view: View) -> Value:
         start = min(offset, length - size * stride)
         inner_reach = sum((view.sizes[n] - 1) * abs(view.strides[n]) for n in order[depth + 1 :])
         if start < 0 or offset - start + inner_reach >= stride:
-            return g.node("Gather", g.reshape(x, [-1]), view.positions(g))
+            return _gathered(g, x, view)
         outer.append(size)
         block = g.reshape(_cut(g, block, start, size * stride), [*outer, stride])
         length, offset = stride, offset - start
     block = g.transpose(g.reshape(_cut(g, block, offset, 1), outer), np.argsort(order).tolist())
     block = g.reshape(block, [size if axis in order else 1 for axis, size in enumerate(view.sizes)])
     return block if block.shape == tuple(view.sizes) else g.node("Expand", block, view.sizes)
+
+
+def _gathered(g: Emitter, x: Value, view: View) -> Value:
+    return g.node("Gather", g.reshape(x, [-1]), view.positions(g))
 
 
 def _cut(g: Emitter, x: Value, start: int, count: int) -> Value:

@@ -67,7 +67,7 @@ def _metadata(net: Record) -> dict[str, str]:
 
 
 def _declare_inputs(g: Emitter, scope: Scope) -> dict[int, Value]:
-    inputs, hints = {}, {}
+    inputs, hints = {}, dict[str, int]()
     for op in scope.ops:
         if operator_name(op) != "Input":
             continue

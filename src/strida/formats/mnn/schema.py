@@ -62,12 +62,11 @@ DATA_TYPES = numbered("FLOAT=1 DOUBLE INT32 UINT8 INT16 INT8 STRING INT64=9 BOOL
 
 # The table that an operator's `main` holds, by the tag in `main_type`. Those that are never read are left out.
 PARAMETER_TABLES = numbered("""
-    ArgMax=2 Axis=4 BatchNorm BinaryOp Blob CastParam Convolution2D Eltwise=14 ExpandDims Flatten=17 InnerProduct=20
-    Input Interp LRN LSTM MatMul PackParam=28 Permute Pool=31 PRelu ReductionParam=50 Relu Relu6 Reshape=55 Resize
-    Scale=58 Selu Slice=61 SpaceBatch=63 SqueezeParam StridedSliceParam TensorConvertInfo TopKV2=68 UnaryOp=70
-    MomentsParam RNNParam BatchMatMulParam QuantizedFloatParam DepthSpaceParam Extra=78 Pool3D Convolution3D ELU
-    OneHotParam=83 PadParam WhileParam IfParam RandomUniform LayerNorm TensorArray GridSample=91 LoopParam CumSum=94
-    GroupNorm FmhaV2Param AttentionParam=98 ShapeParam=101
+    ArgMax=2 Axis=4 BinaryOp=6 Blob CastParam Convolution2D Eltwise=14 ExpandDims Flatten=17 Input=21 Interp LRN LSTM
+    MatMul PackParam=28 Permute Pool=31 PRelu ReductionParam=50 Relu Relu6 Reshape=55 Resize Scale=58 Selu Slice=61
+    SpaceBatch=63 SqueezeParam StridedSliceParam TensorConvertInfo TopKV2=68 UnaryOp=70 MomentsParam RNNParam
+    BatchMatMulParam QuantizedFloatParam DepthSpaceParam Extra=78 Pool3D ELU=81 OneHotParam=83 PadParam WhileParam
+    IfParam RandomUniform LayerNorm GridSample=91 LoopParam CumSum=94 AttentionParam=98 ShapeParam=101
 """)
 
 # Each table's fields in slot order, as name:type=default. `_` is a slot that is never read, and [t] is a vector.
@@ -90,22 +89,18 @@ TABLES = {
     "Convolution2DCommon": "padX:i4 padY:i4 kernelX:i4=1 kernelY:i4=1 strideX:i4=1 strideY:i4=1 dilateX:i4=1"
     " dilateY:i4=1 padMode:i1 group:i4=1 outputCount:i4 inputCount:i4 relu:u1 relu6:u1 pads:[i4] outPads:[i4]"
     " hasOutputShape:u1",
-    "Convolution3DCommon": "dilates:[i4] strides:[i4] kernels:[i4] pads:[i4] padMode:i1 inputCount:i4 outputCount:i4"
-    " relu:u1 relu6:u1 group:i4=1 outPads:[i4]",
     "IDSTQuan": "buffer:[u1] alpha:[f4] type:i4 _ quantScale:f4 scaleIn:f4 scaleOut:f4 aMaxOrBits:i4 aMin:i4"
     " readType:i4 has_scaleInt:u1 shapeInt32:u1 weightSize:u4 index:[u4] alphaFp16:[f2] scaleStorage:i1",
     "ArgMax": "outMaxVal:i4 topK:i4 axis:i4",
     "AttentionParam": "kv_cache:u1=1 _ _ _ _ output_c4:u1 attnScale:f4",
     "Axis": "axis:i4",
     "BatchMatMulParam": "adjX:u1 adjY:u1",
-    "BatchNorm": "channels:i4 slopeData:[f4] meanData:[f4] varData:[f4] biasData:[f4] _ _ epsilon:f4=0.001",
     "BinaryOp": "opType:i4 _ activationType:i4",
     "Blob": "dims:[i4] dataFormat:i1 dataType:i4=1 uint8s:[u1] int8s:[i1] int32s:[i4] int64s:[i8] float32s:[f4] _"
     " external:[i8]",
     "CastParam": "_ dstT:i4",
     "Convolution2D": "common:Convolution2DCommon weight:[f4] bias:[f4] quanParameter:IDSTQuan"
     " symmetricQuan:QuantizedFloatParam _ external:[i8]",
-    "Convolution3D": "common:Convolution3DCommon weight:[f4] bias:[f4] external:[i8]",
     "CumSum": "exclusive:u1 reverse:u1",
     "DepthSpaceParam": "blockSize:i4 mode:i1",
     "ELU": "alpha:f4",
@@ -113,11 +108,8 @@ TABLES = {
     "ExpandDims": "_ _ axis:i4",
     "Extra": "type:str engine:str _ attr:[Attribute]",
     "Flatten": "axis:i4 endAxis:i4",
-    "FmhaV2Param": "heads:i4",
     "GridSample": "mode:i1 paddingMode:i1 alignCorners:u1",
-    "GroupNorm": "_ epsilon:f4 gamma:[f4] beta:[f4] group:i4=1 bSwish:i4 external:[i8]",
     "IfParam": "then_graph:str else_graph:str aliases_inputs:[StringVec] aliases_outputs:[StringVec]",
-    "InnerProduct": "outputCount:i4 _ _ weight:[f4] bias:[f4]",
     "Input": "dims:[i4] dtype:i4=1 dformat:i1=2",
     "Interp": "widthScale:f4 heightScale:f4 outputWidth:i4 outputHeight:i4 resizeType:i4 alignCorners:u1"
     " halfPixelCenters:u1 widthOffset:f4 heightOffset:f4 cubicCoeffA:f4=-0.75 ctm:i1",
@@ -152,7 +144,6 @@ TABLES = {
     "SpaceBatch": "blockShape:Blob padding:Blob",
     "SqueezeParam": "squeezeDims:[i4]",
     "StridedSliceParam": "_ _ beginMask:i4 endMask:i4 ellipsisMask:i4 newAxisMask:i4 shrinkAxisMask:i4 fromType:i4",
-    "TensorArray": "_ _ element_shape:[i4] T:i4=1 axis:i4 keepdims:u1=1 new_axis:u1",
     "TensorConvertInfo": "_ dest:i1",
     "TopKV2": "_ _ largest:u1=1",
     "UnaryOp": "opType:i4",

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from strida.errors import ModelError, UnsupportedError
-from strida.formats.mnn.emitter import Emitter
+from strida.errors import LimitError, ModelError, UnsupportedError
+from strida.formats.mnn.emitter import END, Emitter
 from strida.formats.mnn.inference import Value
 from strida.formats.mnn.quantization import dequantize, quantize
 from strida.formats.mnn.records import Record
@@ -16,12 +16,13 @@ from strida.formats.mnn.schema import DATA_TYPES
 from strida.formats.mnn.weights import convolution_weights, dequantized, shaped
 from strida.ir.dtypes import FLOAT32, INT8, is_float
 
-_EXPLICIT, _VALID, _SAME = 0, 1, 2  # PadMode
+_EXPLICIT, _SAME = 0, 2  # PadMode; the third, VALID, has no padding
 _DEFAULT_COUNT, _INCLUDE_PADDING = 0, 1  # AvgPoolCountType
 _POOLS = {0: "MaxPool", 1: "AveragePool"}
 _NEAREST, _NEAREST_ROUNDED = 1, 4  # Interp.resizeType
 _COORDINATE_RULES = {1: "align_corners", 2: "half_pixel", 3: "pytorch_half_pixel", 4: "asymmetric"}
 _TENSORFLOW_HALF_PIXELS = 5
+_LARGEST_UNROLLED_WINDOW = 1024  # each element of an Im2Col window becomes a slice
 
 
 def _pads(params: Record) -> list[int]:
@@ -95,6 +96,24 @@ def convolution(g: Emitter, op: Op) -> Value:
     if op.x.dtype == INT8:
         raise UnsupportedError("its input is int8, and the file gives no scale for it")
     return _convolve(g, op, op.x, *_weights_and_bias(g, op, _kernel_shape(op.params.common)))
+
+
+@translates("Im2Col", params="Convolution2D")
+def windows_as_columns(g: Emitter, op: Op) -> Value:
+    """Gives [channels * window, batch * positions]. The converter builds 3-D convolutions from it."""
+    common = op.params.common
+    window, (top, left, bottom, right) = _window(common), _pads(common)
+    if common.kernelY * common.kernelX > _LARGEST_UNROLLED_WINDOW:
+        raise LimitError(f"its window may have at most {_LARGEST_UNROLLED_WINDOW} elements")
+    padded = g.node("Pad", op.x, [0, 0, top, left, 0, 0, bottom, right])
+    (height, width), taps = _spans(window), []
+    for row in range(0, height, common.dilateY):
+        for column in range(0, width, common.dilateX):
+            ends = [row + 1 - height or END, column + 1 - width or END]
+            taps.append(
+                g.node("Unsqueeze", g.node("Slice", padded, [row, column], ends, [2, 3], window["strides"]), [2])
+            )
+    return g.node("Flatten", g.transpose(g.node("Concat", *taps, axis=2), [1, 2, 0, 3, 4]), axis=2)
 
 
 @translates("ConvInt8", "DepthwiseConvInt8", params="Convolution2D")
@@ -201,7 +220,7 @@ def interpolate(g: Emitter, op: Op) -> Value:
     def compute(x: Value) -> Value:
         if is_float(target.dtype):
             return g.node("Resize", x, None, g.node("Concat", np.ones(2, FLOAT32), target, axis=0), **attributes)
-        return g.node("Resize", x, None, None, target, axes=[2, 3], **attributes)
+        return g.node("Resize", x, None, None, g.join(g.node("Shape", x, end=2), target), **attributes)
 
     return g.as_image(op.x, compute)
 
@@ -211,7 +230,7 @@ def _coordinate_rule(op: Op) -> str:
     if op.scope.model.is_static:  # the rule is already reduced to source = position * scale + offset
         if params.heightOffset or params.widthOffset:
             return "half_pixel"
-        ratios = np.divide(op.x.sizes[2:], op.described().blob.dims[2:])  # type: ignore[arg-type]
+        ratios = [op.x.fixed_size(axis) / op.described().blob.dims[axis] for axis in range(2, op.x.rank)]
         plain = np.allclose(ratios, [params.heightScale, params.widthScale][: len(ratios)])
         return "asymmetric" if plain else "align_corners"
     if params.ctm:

@@ -63,6 +63,11 @@ def shaped(array: Array, shape: Sequence[int]) -> Array:
     return array.reshape(shape)
 
 
+def along_channels(x: Value, numbers: Array) -> Array:
+    """One number for each channel of `x`, or one for all, shaped to broadcast."""
+    return shaped(numbers, [] if numbers.size == 1 else [-1] + [1] * (x.rank - 2))
+
+
 def blob(g: Emitter, op: Op) -> Value:
     params, type_name = op.params, DATA_TYPES.get(op.params.dataType)
     dtype, dims, layout = runtime_dtype(params.dataType), params.dims.tolist(), Layout(params.dataFormat)
@@ -148,7 +153,7 @@ class _Stream:
 
     def table_entries(self, count: int) -> Array:
         table = np.sort(self.array("i1", self.number("u1") or 256))
-        return table[self.bit_fields(max(1, (len(table) - 1).bit_length()), count)]
+        return table.take(self.bit_fields(max(1, (len(table) - 1).bit_length()), count))
 
 
 def _codes(packing: Record, buffer: Array, steps: Array, offsets: Array) -> Array:
