@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from strida.errors import ModelError
 from strida.ir import build, flow, guards
+from strida.ir.dtypes import FLOAT64, is_integer
 from strida.ir.sizes import Size, product
 from strida.ir.tensor import Tensor, apply
 from strida.ops.library.reduction import position_of
@@ -26,10 +27,12 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if (a.rank, b.rank) != (2, 2):
-        raise ModelError(f"needs two matrices, not {list(a.shape)} and {list(b.shape)}")
-    y = matmul(a.transpose((1, 0)) if transA else a, b.transpose((1, 0)) if transB else b) * alpha
-    return y if c is None or beta == 0 else y + (c * beta).broadcast(y.shape)
+    if a.rank < 1 or b.rank != 2:
+        raise ModelError(f"needs vectors and a matrix, not {list(a.shape)} and {list(b.shape)}")
+    y = matmul(a.move_axis(-1, -2) if transA and a.rank > 1 else a, b.transpose((1, 0)) if transB else b)
+    working = FLOAT64 if is_integer(a.dtype) and (alpha % 1 or beta % 1) else a.dtype
+    y = y.cast(working) * alpha
+    return (y if c is None or beta == 0 else y + (c.cast(working) * beta).broadcast(y.shape)).cast(a.dtype)
 
 
 @operator("Det", widen=True)

@@ -91,8 +91,11 @@ def pad(
     for axis, front, back in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
         before[axis], after[axis] = guards.larger(front, 0), guards.larger(back, 0)
         kept = x.shape[axis] + (front - before[axis]) + (back - after[axis])  # a negative pad crops
-        if guards.less(kept, 0):
-            raise ModelError(f"the pads {amounts} remove more than the shape {list(x.shape)} holds")
+        if guards.less(kept, 0):  # it crops into the padding of the other side
+            left = x.shape[axis] + front + back
+            if guards.less(left, 0):
+                raise ModelError(f"the pads {amounts} remove more than the shape {list(x.shape)} holds")
+            front, kept, before[axis], after[axis] = left, 0, left, 0
         x = x.slice(axis, before[axis] - front, kept)
     if mode == "constant":
         unset = value is None or (isinstance(value, Tensor) and value.is_empty)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from strida.errors import ModelError, UnsupportedError
+from strida.errors import ModelError
 from strida.ir import build, guards
 from strida.ir.dtypes import BOOL, FLOAT32
 from strida.ir.graph import Node
-from strida.ir.tensor import Operand, Tensor, apply
-from strida.ops.known import known_bool, known_floats
+from strida.ir.tensor import Operand, Tensor, apply, as_tensor
+from strida.ops.known import known_bool
 from strida.ops.library.convolution import per_channel
 from strida.ops.library.pooling import p_norm
+from strida.ops.library.random import uniform
 from strida.ops.registry import operator
 
 
@@ -98,8 +99,12 @@ def layer_normalization(
 @operator("RMSNormalization", ignored=["stash_type"])
 def rms_normalization(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5) -> Tensor:
     wide = x.widen()
-    factor = _inverse_root(build.mean(wide * wide, range(x.axis(axis), x.rank)), epsilon)
-    return _affine(wide * factor, scale, None).cast(scale.dtype)
+    return _affine(wide * rms_factor(wide, axis, epsilon), scale, None).cast(scale.dtype)
+
+
+def rms_factor(x: Tensor, axis: int, epsilon: float) -> Tensor:
+    """One over the root mean square of the axes from `axis` on."""
+    return _inverse_root(build.mean(x * x, range(x.axis(axis), x.rank)), epsilon)
 
 
 @operator("LpNormalization", widen=True)
@@ -132,10 +137,13 @@ def local_response_normalization(
     return x * apply("pow", energy, -beta)
 
 
-@operator("Dropout", ignored=["is_test", "seed"])
+@operator("Dropout", random=True, ignored=["is_test", "seed"])
 def dropout(
     x: Tensor, ratio: Operand | None = None, training_mode: Tensor | None = None, *, node: Node
 ) -> tuple[Tensor, Tensor]:
-    if training_mode is not None and known_bool(training_mode) and known_floats(0.5 if ratio is None else ratio) != [0]:
-        raise UnsupportedError("training mode is not supported")
-    return x, build.full(x.shape, 1, BOOL if node.opset >= 10 else x.dtype)
+    if training_mode is None or not known_bool(training_mode):
+        return x, build.full(x.shape, 1, BOOL if node.opset >= 10 else x.dtype)
+    wide = x.widen()
+    share = as_tensor(0.5 if ratio is None else ratio, wide.dtype).cast(wide.dtype).reshape(())
+    kept = uniform(x.shape, node, wide.dtype) >= share
+    return build.where(kept, wide / (1 - share), 0).cast(x.dtype), kept

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from strida.errors import ModelError
 from strida.ir import build, guards
-from strida.ir.dtypes import DType, is_float
+from strida.ir.dtypes import INT64, DType, is_float
 from strida.ir.graph import Node
 from strida.ir.primitives import Window
 from strida.ir.sizes import Shape, Size, product
-from strida.ir.tensor import Operand, Tensor, apply
+from strida.ir.tensor import Operand, Tensor, apply, as_tensor
 from strida.ops.library.convolution import WINDOW_ATTRIBUTES, Slide, slide, tap_positions
 from strida.ops.library.indexing import checked_from_front
 from strida.ops.library.shapes import along, known_shape
@@ -44,7 +44,7 @@ def _indices_of(maxima: Tensor, x: Tensor, window: Window, column_major: bool) -
     inside = {axis: build.clip(place, 0, x.shape[axis] - 1) for axis, place in places.items()}
     pixels = build.gather(image, inside)
     found = pixels.eq(wanted) | pixels.ne(pixels) if is_float(x.dtype) else pixels.eq(wanted)
-    flat: Operand = 0
+    flat = as_tensor(0, INT64)
     for axis, place in places.items():
         found = found & place.eq(inside[axis])
         flat = place + flat * x.shape[axis]

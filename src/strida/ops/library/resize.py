@@ -25,11 +25,11 @@ _UNROLLED_TAPS = 4  # a longer filter is summed by a reduction
 
 
 class _Stretch(NamedTuple):
-    """One axis going from `size` to `count` elements, at the scale `numerator / denominator`."""
+    """One axis going from `size` to `length` elements, at the scale `numerator / denominator`."""
 
     axis: int
     size: Size
-    count: Size
+    length: Size
     numerator: Size
     denominator: Size
     crop: tuple[Tensor, Tensor] | None = None  # where the result starts and ends, as shares of the axis
@@ -119,10 +119,10 @@ def _by_sizes(x: Tensor, axes: Sequence[int], counts: Sequence[Size], policy: st
     stretches = [_Stretch(a, x.shape[a], count, count, x.shape[a]) for a, count in zip(axes, counts, strict=True)]
     if policy == "stretch":
         return stretches
-    above, below = stretches[0].count, stretches[0].size
+    above, below = stretches[0].length, stretches[0].size
     for other in stretches[1:]:
-        if guards.less(other.count * below, above * other.size) == (policy == "not_larger"):
-            above, below = other.count, other.size
+        if guards.less(other.length * below, above * other.size) == (policy == "not_larger"):
+            above, below = other.length, other.size
     return [_Stretch(s.axis, s.size, (2 * s.size * above + below) // (2 * below), above, below) for s in stretches]
 
 
@@ -140,22 +140,22 @@ def _changing(x: Tensor, stretches: Sequence[_Stretch]) -> list[_Stretch]:
     if len({stretch.axis for stretch in stretches}) < len(stretches):
         raise ModelError(f"an axis of {list(x.shape)} is named twice")
     changing = [s for s in stretches if s.crop or not guards.equal(s.numerator, s.denominator)]
-    return sorted(changing, key=lambda s: (hint(s.count) > hint(s.size), -s.axis))
+    return sorted(changing, key=lambda s: (hint(s.length) > hint(s.size), -s.axis))
 
 
 def _source_places(stretch: _Stretch, rule: str, dtype: DType) -> Tensor:
     """For each element of the result, its coordinate in the input."""
-    steps, scale, last = build.arange(stretch.count).cast(dtype), stretch.scale(dtype), stretch.size - 1
+    steps, scale, last = build.arange(stretch.length).cast(dtype), stretch.scale(dtype), stretch.size - 1
     if rule == _CROP:
         start, end = (x.cast(dtype) for x in stretch.crop or (as_tensor(0, dtype), as_tensor(1, dtype)))
-        if guards.equal(stretch.count, 1):
+        if guards.equal(stretch.length, 1):
             return steps + (start + end) * 0.5 * last
-        return start * last + steps * (end - start) * last / (stretch.count - 1)
-    if rule in ("align_corners", "pytorch_half_pixel") and guards.equal(stretch.count, 1):
+        return start * last + steps * (end - start) * last / (stretch.length - 1)
+    if rule in ("align_corners", "pytorch_half_pixel") and guards.equal(stretch.length, 1):
         return steps
     match rule:
         case "align_corners":
-            return steps * last / (stretch.count - 1)
+            return steps * last / (stretch.length - 1)
         case "asymmetric":
             return steps / scale
         case "tf_half_pixel_for_nn":
@@ -163,7 +163,7 @@ def _source_places(stretch: _Stretch, rule: str, dtype: DType) -> Tensor:
         case "half_pixel" | "pytorch_half_pixel":
             return (steps + 0.5) / scale - 0.5
         case "half_pixel_symmetric":  # what rounding the size cut off is shared between both ends
-            spare = stretch.size * stretch.numerator - stretch.count * stretch.denominator
+            spare = stretch.size * stretch.numerator - stretch.length * stretch.denominator
             return (steps + 0.5) / scale + (as_tensor(spare, dtype) / (2 * stretch.numerator) - 0.5)
     raise ModelError(f'there is no coordinate transformation "{rule}"')
 
@@ -213,7 +213,7 @@ class _Filter(NamedTuple):
     exclude_outside: bool = False
 
     def taps(self, stretch: _Stretch, places: Tensor) -> tuple[Tensor, Tensor]:
-        """The indices that each of `places` reads, and their weights: both [count, taps]."""
+        """The indices that each of `places` reads, and their weights: both [length, taps]."""
         if self.mode not in _RADII:
             raise ModelError(f'the mode must be nearest, linear or cubic, not "{self.mode}"')
         radius: Size = _RADII[self.mode]
@@ -239,7 +239,7 @@ def _interpolate(x: Tensor, stretches: Sequence[_Stretch], rule: str, kind: _Fil
     y = x.cast(FLOAT64 if x.dtype == FLOAT64 or (is_integer(x.dtype) and x.dtype.itemsize > 2) else FLOAT32)
     for stretch in stretches:
         axis = stretch.axis
-        if guards.equal(stretch.count, 0):
+        if guards.equal(stretch.length, 0):
             y = y.slice(axis, 0, 0)
             continue
         indices, weights = kind.taps(stretch, _source_places(stretch, rule, y.dtype))

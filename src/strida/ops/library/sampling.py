@@ -26,7 +26,7 @@ _ENDLESS = float("inf")
 class _Tap(NamedTuple):
     """One pixel along one axis that contributes to each sample."""
 
-    index: Tensor
+    position: Tensor
     weight: Tensor
     inside: Tensor | None = None  # where this is false, the pixel counts as 0
 
@@ -60,7 +60,7 @@ def _taps(place: Tensor, size: Size, mode: str = "linear", padding: str = "zeros
 def _corners(x: Tensor, taps: Mapping[int, Sequence[_Tap]], fixed: Mapping[int, Tensor]) -> Iterator[Tensor]:
     """The weighted pixels for each way of choosing one tap per axis. `fixed` holds the indices along other axes."""
     for corner in itertools.product(*taps.values()):
-        pixel = build.gather(x, {**fixed, **{axis: tap.index for axis, tap in zip(taps, corner, strict=True)}})
+        pixel = build.gather(x, {**fixed, **{axis: tap.position for axis, tap in zip(taps, corner, strict=True)}})
         if any(len(choices) > 1 for choices in taps.values()):
             weight = functools.reduce(Tensor.__mul__, (tap.weight for tap in corner))
             pixel = pixel * weight.cast(pixel.dtype)
