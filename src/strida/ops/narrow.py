@@ -33,7 +33,7 @@ def decode(x: Tensor) -> Tensor:
     codes = x.bitcast(UINT8)
     if bits := _INTEGER_BITS.get(x.dtype.name):
         if x.dtype.name.startswith("u"):
-            return codes & (2**bits - 1)
+            return codes & ((1 << bits) - 1)
         return (codes << (8 - bits)).bitcast(INT8) >> (8 - bits)
     return build.take(constant(_values(x.dtype)), codes.cast(INT64), 0)
 
@@ -46,7 +46,7 @@ def convert(x: Tensor, dtype: DType, saturate: bool = True, round_mode: str = "u
     if not is_narrow(dtype):
         return x.cast(dtype)
     if bits := _INTEGER_BITS.get(dtype.name):
-        codes = x.widen().cast(INT8).cast(UINT8) & (2**bits - 1)
+        codes = x.widen().cast(INT8).cast(UINT8) & ((1 << bits) - 1)
         if is_float(x.dtype):  # ONNX leaves a float out of range undefined; ml_dtypes makes it 0
             codes = build.where(decode(codes.bitcast(dtype)).cast(x.dtype).eq(apply("trunc", x)), codes, 0)
         return codes.bitcast(dtype)
@@ -75,7 +75,7 @@ def _float_codes(x: Tensor, dtype: DType, saturate: bool) -> Tensor:
     """Rounds to the nearest code, ties to even. Codes count up with magnitude, so a carry needs no special case."""
     import ml_dtypes
 
-    wide, narrow = np.finfo(x.dtype), ml_dtypes.finfo(dtype)
+    wide, narrow = np.finfo(x.dtype), ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     magnitude = apply("abs", x)
     bits, dropped = _bits(magnitude), wide.nmant - narrow.nmant
     rounded = (bits + ((bits >> dropped) & 1) + (2 ** (dropped - 1) - 1)) >> dropped
