@@ -144,6 +144,25 @@ def test_group_query_attention_normalises_queries_and_keys():
         assert_same(strida.load(model, device=device).run(feeds)["out0"], want[0])
 
 
+def test_lengths_taken_from_the_attention_mask_need_one_plan():
+    text = """g (float[B,S,128] x, float[B,2,P,16] k, float[B,2,P,16] v, int64[B,T] mask) => (y, k2, v2) {
+        counts = ReduceSum(mask, one)
+        last = Sub(counts, one)
+        seqlens = Cast<to=6>(last)
+        shape = Shape(mask)
+        width = Gather(shape, one)
+        total = Cast<to=6>(width)
+        y, k2, v2 = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2>(x, "", "", k, v, seqlens, total)
+    }"""
+
+    def feeds(past):
+        x, _, _, k, v, *_ = step(1, past, [past + 1], packed=True)
+        return {"x": x, "k": k, "v": v, "mask": np.ones((1, past + 1), np.int64)}
+
+    run = check(parse(text, one=np.int64([1])), *map(feeds, (3, 4, 90))).last_run
+    assert (run.resize, run.host_steps) == ("resized", 0)
+
+
 def test_sequence_lengths_are_data():
     calls = [step(1, 12, lengths, COS, SIN, total=9) for lengths in ([9, 4], [1, 9], [6, 9])]
     assert check_calls("GroupQueryAttention", calls, do_rotary=1, **GROUPED).last_run.resize == "none"
