@@ -86,7 +86,7 @@ def test_quantised_activations(tmp_path):
     source = from_onnx(tmp_path, body, PICTURE, WEIGHTS, ["--weightQuantBits", "8", "--weightQuantAsymmetric=0"])
     grids = {
         "x": {"scale": 0.0213, "zero": 3},
-        "b": {"scale": 0.0731, "zero": -100},
+        "b": {"scale": 0.0731, "zero": -128, "min": -127},
         "y": {"scale": 0.217, "min": -90, "max": 90},
     }
     path = with_quantised_tensors(source, grids)
@@ -123,6 +123,16 @@ def test_if_whose_branches_differ_in_rank(tmp_path):
     """
     runs = [PICTURE | {"flag": np.array(flag, np.int32)} for flag in (1, 0, 1)]
     check(from_onnx(tmp_path, body, runs[0], {"positions": [2, 0]}), *runs)
+
+
+def test_convolution_of_an_open_rank(tmp_path):
+    body = """
+        picked = If (flag) <then_branch = a () => (t) { t = Squeeze(x, last) },
+                            else_branch = b () => (e) { e = Neg(x) }>
+        y = Conv <kernel_shape=[3]> (picked, w)
+    """
+    runs = [{"x": normal(2, 3, 8, 1), "flag": np.array(flag, np.int32)} for flag in (1, 0)]
+    check(from_onnx(tmp_path, body, runs[0], {"last": [3], "w": normal(4, 3, 3)}), *runs)
 
 
 def test_loop_with_a_growing_value(tmp_path):

@@ -244,7 +244,7 @@ WRITTEN = {
     "space to batch": packed(space_batch("SpaceToBatchND", "p", "q")),
     "batch to space": packed(space_batch("SpaceToBatchND", "p", "b"), space_batch("BatchToSpaceND", "b", "q")),
     "depth to space": [op("DepthToSpace", "x", "y", "DepthSpaceParam", blockSize=2)],
-    "masks": strided(ints(1, 4, -1), ints(0, 0, 0), ints(1, -2, 1), beginMask=1, endMask=3, shrinkAxisMask=4),
+    "masks": strided(ints(1, 4, -1), ints(0, 0, 0), ints(1, 2, 1), beginMask=1, endMask=3, shrinkAxisMask=4),
     "ellipsis": strided(ints(0, 1), ints(0, 5), ints(1, 2), ellipsisMask=1),
     "new axis": strided(ints(0, 0, 1), ints(1, 0, 5), ints(1, 1, 2), newAxisMask=2),
     "slice assignment": strided(ints(0, 1), ints(1, 5), ints(1, 2), normal(1, 2, 9, 8)),
@@ -275,6 +275,12 @@ WRITTEN = {
         )
     ],
     "group norm": [op("LayerNorm", "x", "y", "LayerNorm", axis=[-1], epsilon=1e-5, group=3)],
+    "cast like": with_constants("CastLike", ints(1)),
+    "gated": [op("TanH", "x", "t"), op("BinaryOp", "t x", "y", "BinaryOp", opType="MUL_SILU")],
+    "packed constant": packed(
+        op("Const", "", "c", "Blob", dims=[2, 8, 6, 9], dataFormat="NC4HW4", float32s=IMAGE.ravel().tolist()),
+        op("BinaryOp", "p c", "q", "BinaryOp", opType="ADD", activationType=1),
+    ),
     "raster with gaps": raster([5, 8], [3, 0, 7, 2, 1, 0, 8, 2, 1, 4, 3], [50, 0, 0, -1, 32, 0, 0, 1, 1, 1, 8]),
     "raster of windows": raster([6, 4], [2, 0, 1, 1, 0, 0, 4, 1, 1, 6, 4]),
 }

@@ -137,6 +137,7 @@ def _run_mnn(path, runs):
 def onnxruntime_runner(path):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.add_session_config_entry("session.x64quantprecision", "1")  # without VNNI, its 8-bit sums can saturate
     session = onnxruntime.InferenceSession(onnx_writer.to_bytes(read(path)), options)
     return lambda feeds: dict(zip([x.name for x in session.get_outputs()], session.run(None, feeds), strict=True))
 

@@ -51,13 +51,6 @@ def softmax(g: Emitter, op: Op) -> Value:
     return g.node("Softmax", op.x, axis=op.params.axis)
 
 
-@translates("Moments", params="MomentsParam")
-def moments(g: Emitter, op: Op) -> list[Value]:
-    axes, keep = op.params.dim.tolist(), op.params.keepDims
-    centred = g.node("Sub", op.x, g.node("ReduceMean", op.x, axes))
-    return [g.node("ReduceMean", x, axes, keepdims=keep) for x in (op.x, g.node("Mul", centred, centred))]
-
-
 @translates("LayerNorm", params="LayerNorm")
 def layer_norm(g: Emitter, op: Op) -> Value:
     """MNN looks only at the number of axes, and takes that many from the end."""

@@ -9,13 +9,14 @@ from strida.formats.mnn.inference import Value
 from strida.formats.mnn.records import Record
 from strida.formats.mnn.registry import Op, translates
 from strida.formats.mnn.weights import along_channels
-from strida.ir.dtypes import FLOAT32, INT8, Array
+from strida.ir.dtypes import FLOAT32, INT8, UINT8, Array, DType
 
 
-def quantize(g: Emitter, x: Value, scale: float, zero: float, low: float, high: float) -> Value:
+def quantize(g: Emitter, x: Value, scale: float, zero: float, low: float, high: float, dtype: DType = INT8) -> Value:
+    """`zero` and the bounds are int8 codes. As uint8, every code is 128 higher."""
     if low > -128 or high < 127:
         x = g.node("Clip", x, (low - zero) * scale, (high - zero) * scale)
-    return g.node("QuantizeLinear", x, scale, np.array(round(zero), INT8))
+    return g.node("QuantizeLinear", x, scale, np.array(round(zero) + (128 if dtype == UINT8 else 0), dtype))
 
 
 def dequantize(g: Emitter, x: Value, scale: float, zero: float) -> Value:
@@ -30,7 +31,10 @@ def rounded(g: Emitter, x: Value, info: Record) -> Value:
     """`x` on the grid that a fully quantised model gives its tensor, if it gives one."""
     if x.dtype != FLOAT32 or not _applies(info):
         return x
-    return dequantize(g, quantize(g, x, info.scale, info.zero, info.min, info.max), info.scale, info.zero)
+    low = min(info.min, info.zero)  # a ReLU gives real zeros even where `min` is above the zero point
+    # The codes are never seen, and onnxruntime cannot load int8 pairs that stand next to a transpose.
+    codes = quantize(g, x, info.scale, info.zero, low, info.max, UINT8)
+    return dequantize(g, codes, info.scale, round(info.zero) + 128)
 
 
 def dequantized_input(g: Emitter, x: Value, info: Record) -> Value:

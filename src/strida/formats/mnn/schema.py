@@ -64,7 +64,7 @@ DATA_TYPES = numbered("FLOAT=1 DOUBLE INT32 UINT8 INT16 INT8 STRING INT64=9 BOOL
 PARAMETER_TABLES = numbered("""
     ArgMax=2 Axis=4 BinaryOp=6 Blob CastParam Convolution2D Eltwise=14 ExpandDims Flatten=17 Input=21 Interp LRN LSTM
     MatMul PackParam=28 Permute Pool=31 PRelu ReductionParam=50 Relu Relu6 Reshape=55 Resize Scale=58 Selu Slice=61
-    SpaceBatch=63 SqueezeParam StridedSliceParam TensorConvertInfo TopKV2=68 UnaryOp=70 MomentsParam RNNParam
+    SpaceBatch=63 SqueezeParam StridedSliceParam TensorConvertInfo TopKV2=68 UnaryOp=70 RNNParam=72
     BatchMatMulParam QuantizedFloatParam DepthSpaceParam Extra=78 Pool3D ELU=81 OneHotParam=83 PadParam WhileParam
     IfParam RandomUniform LayerNorm GridSample=91 LoopParam CumSum=94 AttentionParam=98 ShapeParam=101
 """)
@@ -119,7 +119,6 @@ TABLES = {
     "LoopParam": "tensorNumber:i4 outputIndexes:[i4] inputIndexes:[i4] extraTensorInfos:[TensorDescribe]"
     " parallel:u1=1 loopNumber:i4 commands:[RegionCommand] initCommand:[RegionCommand]",
     "MatMul": "_ transposeA:u1 transposeB:u1",
-    "MomentsParam": "dim:[i4] keepDims:u1=1",
     "OneHotParam": "_ axis:i4=-1",
     "PRelu": "_ slope:[f4]",
     "PackParam": "_ axis:i4",

@@ -147,7 +147,7 @@ class _Stream:
         data = self.array("u1", (width * count + 7) // 8)
         if 8 % width == 0:
             shifts = np.arange(8 - width, -1, -width, dtype=UINT8)
-            return ((data[:, None] >> shifts) & (2**width - 1)).ravel()[:count]
+            return np.ravel((data[:, None] >> shifts) & (2**width - 1))[:count]
         bits = np.unpackbits(data, count=width * count).reshape(count, width)
         return np.packbits(bits, axis=1).ravel() >> (8 - width)
 
@@ -192,7 +192,8 @@ def dequantized(g: Emitter, codes: Array, steps: Array, offsets: Array) -> Value
         codes, group_shape, attributes = codes.reshape(shape[0], -1), [shape[0], -1], {"axis": 1, "block_size": run}
     else:
         codes, group_shape, attributes = codes.reshape(-1, run), [-1], {"axis": 0}
-    zero_points = zeros.astype(INT8).astype(dtype).reshape(group_shape) if whole and zeros.any() else None
+    # Zero points of 0 are written too: onnxruntime's mode for exact 8-bit sums fails without them.
+    zero_points = np.where(whole, zeros, 0).astype(INT8).astype(dtype).reshape(group_shape)
     weights = g.node(
         "DequantizeLinear", codes.astype(dtype, copy=False), steps.reshape(group_shape), zero_points, **attributes
     )
