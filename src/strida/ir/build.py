@@ -241,7 +241,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def conv(x: Tensor, w: Tensor, window: Window, sizes: Sequence[Size], groups: int = 1, fill: Operand = 0) -> Tensor:
     """Convolves [N, C, spatial...] with [O, C / groups, kernel...] to [N, O, sizes...], padding with `fill`."""
-    if x.rank != w.rank or x.rank < 3 or groups < 1 or static(x.shape[1]) != static(w.shape[1]) * groups:
+    if x.rank != w.rank or x.rank < 3 or groups < 1 or not equal(x.shape[1], static(w.shape[1]) * groups):
         raise ModelError(f"the image {list(x.shape)} does not fit the weights {list(w.shape)} in {groups} group(s)")
     if static(w.shape[0]) % groups or tuple(map(static, w.shape[2:])) != window.kernel:
         raise ModelError(f"the weights {list(w.shape)} do not fit {groups} group(s) of {list(window.kernel)} kernels")
