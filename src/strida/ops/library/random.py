@@ -40,7 +40,8 @@ def uniform(shape: Sequence[Size], node: Node, dtype: DType = FLOAT32) -> Tensor
         context = current()
         context.draws += 1
         key, stream = context.seed().cast(_UINT64), context.draws
-    for position in (stream, *flow.enclosing_counters()):
+    path: list[Size] = [stream, *flow.enclosing_counters()]
+    for position in path:
         key = _hash(key, as_tensor(position, INT64))
     bits = _hash(key, build.arange(product(shape)).reshape(shape))
     real, digits = (FLOAT64, 53) if dtype == FLOAT64 else (FLOAT32, 24)

@@ -59,7 +59,7 @@ def split_(x: Array, split: Array | None = None, *, axis: int = 0, keepdims: int
         return [np.array(np.take(x, [i] if keepdims else i, axis), x.dtype) for i in range(size)]
     if split < 1 if split.ndim == 0 else (split < 0).any() or split.sum() != size:
         raise ModelError(f"cannot split {size} into parts of {split.tolist()}")
-    ends = np.arange(split, size + split, split) if split.ndim == 0 else np.cumsum(split)
+    ends = range(int(split), size + int(split), int(split)) if split.ndim == 0 else np.cumsum(split)
     return [part.copy() for part in np.split(x, ends, axis)[:-1]]
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from strida.errors import ModelError, UnsupportedError
 from strida.ir.dtypes import BOOL, FLOAT32, INT64, STRING, Array
 from strida.ops.registry import host_operator
+
+_CASE_CHANGES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
 
 
 @host_operator("StringConcat")
@@ -19,7 +21,7 @@ def concat(a: Array, b: Array) -> Array:
 
 @host_operator("StringSplit")
 def split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
-    rows = [text.split(delimiter or None, maxsplit) if text else [] for text in x.flat]
+    rows: list[list[str]] = [text.split(delimiter or None, maxsplit) if text else [] for text in x.flat]
     width = max(map(len, rows), default=0)
     padded = np.array([row + [""] * (width - len(row)) for row in rows], STRING)
     return padded.reshape((*x.shape, width)), np.array(list(map(len, rows)), INT64).reshape(x.shape)
@@ -31,7 +33,7 @@ def normalize(
 ) -> Array:
     if x.shape[:-1] not in ((), (1,)) or x.ndim == 0:
         raise ModelError(f"the shape must be [words] or [1, words], not {list(x.shape)}")
-    change = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}[case_change_action]
+    change = _CASE_CHANGES[case_change_action]
     comparable = str if is_case_sensitive else str.lower
     dropped = set(map(comparable, stopwords))
     words = [change(word) for word in x.flat if comparable(word) not in dropped]
