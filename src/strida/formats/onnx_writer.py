@@ -14,9 +14,10 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from strida.errors import InputError, LimitError
+from strida.formats.onnx_opsets import Upgrader
 from strida.formats.onnx_reader import STATE_KEY
 from strida.ir.dtypes import BOOL, INT64, STRING, Array
-from strida.ir.graph import OPSET, OWN_DOMAIN, Graph, Node, TensorInfo
+from strida.ir.graph import OWN_DOMAIN, Graph, Node, TensorInfo
 from strida.ir.graph_builder import Names
 from strida.ir.rename import all_names, inline
 
@@ -65,7 +66,8 @@ class _Writer:
     def __init__(self, main: Graph, weights: BinaryIO | None = None) -> None:
         self.main, self.weights = main, weights
         self.names = Names(all_names(main))
-        self.opsets: dict[str, int] = {}
+        self.upgrader = Upgrader(main, self.names, self.node)
+        self.opsets = {"": self.upgrader.opset}
 
     def model(self) -> onnx.ModelProto:
         main, metadata = self.main, dict(self.main.metadata)
@@ -76,7 +78,7 @@ class _Writer:
             main = replace(main, outputs=main.outputs + infos)
             metadata |= {STATE_KEY: json.dumps(main.state), f"{STATE_KEY}.outputs": json.dumps(list(extra))}
         graph = self.graph(main)
-        opsets = [helper.make_opsetid(domain, version) for domain, version in ({"": OPSET} | self.opsets).items()]
+        opsets = [helper.make_opsetid(domain, version) for domain, version in self.opsets.items()]
         # From IR version 4 on, an initializer need not be listed as an input.
         version = max(4, helper.find_min_ir_version_for(opsets, ignore_unknown=True))
         model = helper.make_model(graph, opset_imports=opsets, ir_version=version, producer_name="strida")
@@ -85,8 +87,8 @@ class _Writer:
 
     def graph(self, graph: Graph) -> onnx.GraphProto:
         flat = Graph(initializers=dict(graph.initializers))
-        for node in graph.nodes:
-            flat.nodes.append(self.while_as_loop(node, flat) if node.domain == OWN_DOMAIN else node)
+        self.add_standard(graph.nodes, flat)
+        flat = self.upgrader.upgraded(flat)
         return helper.make_graph(
             [self.node(node) for node in flat.nodes],
             graph.name or "graph",
@@ -95,10 +97,16 @@ class _Writer:
             [self.weight(name, array) for name, array in flat.initializers.items()],
         )
 
+    def add_standard(self, nodes: list[Node], into: Graph) -> None:
+        for node in nodes:
+            into.nodes.append(self.while_as_loop(node, into) if node.domain == OWN_DOMAIN else node)
+
     def while_as_loop(self, node: Node, around: Graph) -> Node:
         """Loop has no condition graph, so the test is copied before the loop and to the end of its body."""
         cond, body = node.attributes["cond"], node.attributes["body"]
-        (first,) = inline(cond, node.inputs, around, self.names)
+        before = Graph(initializers=around.initializers)
+        (first,) = inline(cond, node.inputs, before, self.names)
+        self.add_standard(before.nodes, around)  # the test may hold loops itself
         body = replace(body, nodes=list(body.nodes), initializers=dict(body.initializers))
         (again,) = inline(cond, [info.name for info in body.outputs], body, self.names)
         # Other engines want each output to be a tensor of its own that the body makes.
@@ -109,7 +117,7 @@ class _Writer:
         return Node("Loop", ["", first, *node.inputs], node.outputs, {"body": body}, node.name)
 
     def node(self, node: Node) -> onnx.NodeProto:
-        if node.op != "Identity":  # the same in every version, and added by Strida to graphs of any
+        if node.domain:
             self.opsets[node.domain] = max(self.opsets.get(node.domain, 0), node.opset)
         proto = helper.make_node(node.op, node.inputs, node.outputs, node.name, domain=node.domain)
         for key, value in node.attributes.items():
