@@ -3,10 +3,25 @@
 The public interface is the names below and `strida.expr`. Every other module may change between releases.
 """
 
-from strida.api import load
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from strida.api import build, load
 from strida.errors import DeviceError, InputError, LimitError, ModelError, Stopped, StridaError, UnsupportedError
 from strida.runtime.devices import Runtime
 from strida.runtime.model import Model
+
+if TYPE_CHECKING:
+    from strida import expr
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """Imports `expr` on first use, so that programs which only load models start sooner."""
+        if name != "expr":
+            raise AttributeError(f"module 'strida' has no attribute {name!r}")
+        return importlib.import_module("strida.expr")
+
 
 __version__ = "0.1.0"
 
@@ -20,5 +35,7 @@ __all__ = [
     "Stopped",
     "StridaError",
     "UnsupportedError",
+    "build",
+    "expr",
     "load",
 ]

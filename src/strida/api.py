@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from typing import TypedDict, Unpack
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, TypedDict, Unpack
 
 from strida import formats
 from strida.errors import InputError
@@ -14,6 +14,9 @@ from strida.limits import PHYSICAL_MEMORY
 from strida.runtime.compiled import Compiled
 from strida.runtime.devices import Runtime
 from strida.runtime.model import Model
+
+if TYPE_CHECKING:
+    from strida.expr.expression import Expr, Operand
 
 
 class Options(TypedDict, total=False):
@@ -32,6 +35,18 @@ def load(source: str | os.PathLike[str] | bytes, **options: Unpack[Options]) -> 
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         raise InputError(f"load takes a path or bytes, not a {type(source).__name__}")
     return model_of(formats.read(ModelFile.open(source)), options)
+
+
+def build(
+    results: Mapping[str, Operand], /, updates: Mapping[Expr, Operand] | None = None, **options: Unpack[Options]
+) -> Model:
+    """Makes a model of expressions, given by output name. Its inputs come in the order in which they were made.
+
+    `updates` makes parameters into state: after each run, every one takes the value that it maps to.
+    """
+    from strida.expr.assembly import graph_of
+
+    return model_of(graph_of(results, updates or {}), options)
 
 
 def model_of(graph: Graph, options: Options) -> Model:

@@ -31,6 +31,10 @@ def element_type(number: int) -> DType:
     return dtype
 
 
+def type_number(dtype: DType) -> int:
+    return _TYPE_NAMES.index(dtype.name) + 1
+
+
 @operator("Cast")
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     dtype = element_type(to)
