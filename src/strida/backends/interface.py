@@ -4,12 +4,28 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from strida.errors import LimitError, Stopped
 from strida.ir.dtypes import Array
 from strida.ir.primitives import Input
+from strida.ir.sizes import Shape, Size
 from strida.ir.tensor import Tensor
+
+
+class StepInfo(NamedTuple):
+    """One step of a program, for people to read."""
+
+    kernel: str  # its kind, an underscore and a digest of its code
+    shape: Shape
+    origins: tuple[str, ...]  # the nodes that were fused into it
+    flops: Size
+    bytes_moved: Size
+    source: str
+
+
+# Hears of each step that has run: the symbols' values, when it began, and its seconds.
+Observer: TypeAlias = Callable[[StepInfo, Mapping[str, int], float, float], None]
 
 
 class Switch:
@@ -23,6 +39,7 @@ class Run:
 
     flops = memory_bytes = host_steps = kernels_compiled = 0
     replanned = False
+    observer: Observer | None = None
 
     def __init__(self, switch: Switch, timeout: float | None, memory_limit: int) -> None:
         self.started = time.perf_counter()
@@ -48,11 +65,11 @@ Launch: TypeAlias = Callable[[Sequence[Array], Run], list[Array]]
 
 
 class Program(Protocol):
+    @property
+    def steps(self) -> Sequence[StepInfo]: ...
+
     def bind(self, values: Mapping[str, int]) -> Launch:
         """Fixes the symbols. It compiles nothing."""
-
-    def describe(self, source: bool) -> str:
-        """The steps, for people to read; with `source`, their generated code too."""
 
 
 class Backend(Protocol):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strida.backends.interface import Launch, Run
+from strida.backends.interface import Launch, Run, StepInfo
 from strida.ir.dtypes import Array
 from strida.ir.primitives import Input, in_order
 from strida.ir.sizes import evaluate
@@ -36,8 +36,9 @@ class ReferenceProgram:
 
         return launch
 
-    def describe(self, source: bool) -> str:
-        return "\n".join(f"{buffer!r}  {buffer.origin}" for buffer in self.buffers())
+    @property
+    def steps(self) -> list[StepInfo]:
+        return [StepInfo(type(x).__name__.lower(), x.shape, (x.origin,), x.flops, 0, "") for x in self.buffers()]
 
 
 class ReferenceBackend:

@@ -83,7 +83,7 @@ def loop(
         _counters.reset(token)
     if flag is not None:
         writes += _write(constant(True) if going is None else going.reshape(()), flag.tensor)
-    control = Loop(BOOL, (), tuple(writes), scope, counter, trips, flag, tuple(swaps))
+    control = Loop(BOOL, (), tuple(writes), scope, counter, trips, flag, tuple(swaps), tuple(stacks))
     return [_after(control, slot) for slot in slots], [_after(control, slot) for slot in stacks]
 
 

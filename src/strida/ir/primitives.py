@@ -157,6 +157,7 @@ class Loop(Buffer):
     trips: Size | None
     going: Slot | None
     swaps: tuple[tuple[Slot, Slot], ...]
+    stacks: tuple[Slot, ...]  # filled one position per trip
 
 
 @dataclass(eq=False, repr=False)

@@ -31,7 +31,7 @@ class Runtime:
             from strida.backends.cpu.pool import Pool
 
             # More threads than cores could only take turns.
-            self._pool = Pool(min(self.threads, available_cores()))
+            self._pool = Pool.shared(min(self.threads, available_cores()))
 
     def __repr__(self) -> str:
         return f"Runtime(device={self.device!r}, threads={self.threads})"

@@ -1,0 +1,1 @@
+"""Native code for this processor, through LLVM."""

@@ -1,0 +1,209 @@
+"""Matrix products and convolutions, as register tiles over panels of packed weights.
+
+The left operand is never copied. A table holds a pointer for each row and tap of the window, and where the
+window hangs over the edge, it points at a row of padding instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from strida.backends.cpu.kernel import Kernel
+from strida.backends.cpu.point import Epilogue, Point
+from strida.backends.cpu.tile import Tile
+from strida.ir.primitives import Window
+from strida.ir.sizes import Shape, Size, ceil_div, hint, product, round_up
+from strida.kernel.ir import U8, U64, Index, Value
+from strida.passes.formula import Formula, Term
+from strida.passes.schedule import Anchor, Group
+
+_FEWEST_TILES, _MOST_TILES = 4, 40  # in a block of rows
+
+
+@dataclass(eq=False, repr=False)
+class Gemm(Anchor):
+    """The operands are the left matrix, a row of padding, and the right matrix.
+
+    The left is [batch..., rows..., taps..., depth] with a contiguous depth. With a `window`, it is instead an image
+    [batch..., N, spatial..., depth]. The right is packed as [batch..., panels, taps * depth * tile.columns], unless
+    there is an `unpack` formula: then its reads take its place, as [batch..., depth..., columns].
+    """
+
+    tile: Tile
+    batch: Shape
+    rows: Shape
+    window: Window | None
+    batch_inside: bool  # the result is [rows..., batch, columns], as for the groups of a convolution
+    unpack: tuple[Term, ...] | None = None
+
+
+def gemm(k: Kernel, group: Group) -> str:
+    assert isinstance(group.anchor, Gemm)
+    _Gemm(k, group.anchor, Epilogue(k, group.formula, group.write)).write()
+    return "gemm"
+
+
+class _Gemm:
+    def __init__(self, k: Kernel, op: Gemm, epilogue: Epilogue) -> None:
+        self.k, self.op, self.tile, self.epilogue = k, op, op.tile, epilogue
+        self.left = op.operands[0]
+        self.count, self.columns = product(op.rows), op.shape[-1]
+        self.tap_axes = self.left.region.axes[len(op.batch) + len(op.rows) : -1]
+        self.taps = product(op.window.kernel if op.window else (size for size, _ in self.tap_axes))
+        self.depth = self.left.shape[-1] // self.tile.packing
+        self.panel_words = self.taps * self.depth * self.tile.columns
+        self.block = self.rows_per_block()
+        self.table = k.scratch(self.tile.word.pointer, self.block * self.taps)
+        self.sums = k.array(self.tile.word, self.tile.rows * self.tile.columns)
+
+    def rows_per_block(self) -> Size:
+        """A block of the left matrix stays in the cache while all the panels pass it.
+
+        If the panels stay there too, short blocks are better, as they finish each row of the result while it is near.
+        """
+        tile, cache = self.tile, self.tile.target.cache_bytes
+        word_bytes = tile.word.bits // 8
+        resident = hint(self.taps * self.depth * self.columns) * word_bytes <= cache // 4 and self.op.unpack is None
+        fitting = cache // 2 // (hint(self.depth) * min(hint(self.taps), 2) * word_bytes * tile.rows)
+        tiles = _FEWEST_TILES if resident else min(max(fitting, _FEWEST_TILES), _MOST_TILES)
+        if resident:
+            return tiles * tile.rows
+        return round_up(ceil_div(self.count, ceil_div(self.count, tiles * tile.rows)), tile.rows)
+
+    def write(self) -> None:
+        k, op, tile = self.k, self.op, self.tile
+        grid = (*op.batch, ceil_div(self.count, self.block), ceil_div(self.columns, tile.columns))
+        for (*batch, block), first_panel, end_panel in k.tasks(*grid):
+            first = block * k.size(self.block)
+            rows = k.min(k.size(self.block), k.size(self.count) - first)
+            self.fill_table(batch, first, rows)
+            for panel in k.range(first_panel, end_panel):
+                column = panel * tile.columns
+                weights = self.packed(batch, panel) if op.unpack is None else self.unpacked(batch, column)
+                for width in self.panel_widths(column):
+                    self.sweep(batch, first, rows, weights, column, width)
+
+    def panel_widths(self, column: Value) -> Iterator[int | None]:
+        """Branches between a full panel and the last one, whose width is None if it is not known yet."""
+        k, full = self.k, self.tile.columns
+        rest = self.columns % full if isinstance(self.columns, int) else None
+        if rest == 0 or rest == self.columns:
+            yield rest or full
+            return
+        with k.when(column + full <= k.size(self.columns)):
+            yield full
+        with k.otherwise():
+            yield rest
+
+    def sweep(
+        self, batch: Sequence[Index], first: Index, rows: Value, weights: Value, column: Value, width: int | None
+    ) -> None:
+        """One panel times one block of rows."""
+        k, op, tile = self.k, self.op, self.tile
+        columns = None if width is None else self.epilogue.columns(column, width)
+        flat_batch = k.offset(batch, [product(op.batch[axis + 1 :]) for axis in range(len(batch))])
+        for start in k.range(0, rows, tile.rows):
+            table = self.table + start * k.size(self.taps)
+            ahead = self.ahead(weights, start) if op.unpack is None else None
+            depth, taps = k.size(self.depth), k.size(self.taps)
+            tile.multiply(k, (rows - start, self.count), table, weights, self.sums, depth, taps, ahead=ahead)
+            for row in k.range(0, k.min(rows - start, tile.rows)):
+                sums, position = self.sums + row * tile.columns, first + start + row
+                if op.batch_inside:
+                    position = position * k.size(product(op.batch)) + flat_batch
+                else:
+                    position = position + flat_batch * k.size(self.count) if op.batch else position
+                if columns is not None:
+                    self.epilogue.row(columns, position).finish(sums.load(columns.width))
+                    continue
+                for offset in k.range(0, k.size(self.columns) - column):
+                    self.epilogue.row(self.epilogue.columns(column + offset, 1), position).finish(
+                        (sums + offset).load()
+                    )
+
+    def ahead(self, weights: Value, start: Value) -> tuple[Value, Index] | None:
+        """Each tile of a block prefetches its share of the next panel, so weights arrive at an even pace."""
+        k, tile = self.k, self.tile
+        row_bytes = tile.columns * tile.word.bits // 8
+        if hint(self.panel_words * ceil_div(self.columns, tile.columns)) * 4 < 32 << 10:
+            return None
+        step = ceil_div(row_bytes, self.block // tile.rows)
+        share = k.size(step * self.taps * self.depth)
+        return (weights + k.size(self.panel_words)).cast(U8.pointer) + start // tile.rows * share, k.size(step)
+
+    def packed(self, batch: Sequence[Index], panel: Value) -> Value:
+        k, right = self.k, self.op.operands[2]
+        return (k.address(right) + k.offset([*batch, panel], right.region.strides[:-1])).cast(self.tile.word.pointer)
+
+    def unpacked(self, batch: Sequence[Index], column: Value) -> Value:
+        """Builds one panel in scratch memory, from a matrix that is computed at run time or kept compressed."""
+        k, op, tile = self.k, self.op, self.tile
+        assert op.unpack is not None
+        formula = Formula(list(op.unpack), list(op.operands[2:]))
+        shape, panel = formula.reads[0].shape, k.scratch(tile.word, self.panel_words)
+        start = Point(k, formula, len(shape)).moved(dict(enumerate(batch)))
+        for width in self.panel_widths(column):
+            place = k.variable(panel)
+            for point in start.nest(range(len(batch), len(shape) - 1), shape):
+                if width != tile.columns:  # stale bits in the unused lanes could be slow subnormals
+                    place.load().store(k.value(0, tile.word.wide(tile.columns)))
+                if width is not None:
+                    place.load().store(point.widened(len(shape) - 1, column, width).result().splat(width))
+                for offset in k.range(0, k.size(self.columns) - column) if width is None else ():
+                    (place.load() + offset).store(point.moved({len(shape) - 1: column + offset}).result())
+                place.store(place.load() + tile.columns)
+        return panel
+
+    def fill_table(self, batch: Sequence[Index], first: Index, rows: Value) -> None:
+        """[tiles][taps][tile.rows]. The last tile repeats the last row."""
+        k, op, tile = self.k, self.op, self.tile
+        strides = self.left.region.strides[len(op.batch) :]
+        origin = k.address(self.left) + k.offset(batch, self.left.region.strides[: len(op.batch)])
+        counters = [k.variable(index) for index in k.unravel(first, op.rows)]
+        for start in k.range(0, rows, tile.rows):
+            for row in k.range(0, tile.rows):
+                indices: list[Index] = [counter.load() for counter in counters]
+                slot = k.variable(self.table + start * k.size(self.taps) + row)
+                if op.window:
+                    pointers = self.window_taps(origin + k.offset(indices[:1], strides[:1]), indices[1:], 0, None)
+                else:
+                    pointers = self.plain_taps(origin + k.offset(indices, strides[: len(indices)]), 0)
+                for pointer in pointers:
+                    slot.load().store(pointer.cast(tile.word.pointer))
+                    slot.store(slot.load() + tile.rows)
+                with k.when(start + row + 1 < rows):
+                    _increment(k, counters, op.rows)
+
+    def plain_taps(self, pointer: Value, axis: int) -> Iterator[Value]:
+        if axis == len(self.tap_axes):
+            yield pointer
+            return
+        k, (size, stride) = self.k, self.tap_axes[axis]
+        for tap in k.range(0, k.size(size)):
+            yield from self.plain_taps(pointer + tap * k.size(stride), axis + 1)
+
+    def window_taps(self, pointer: Value, pixel: Sequence[Index], axis: int, inside: Value | None) -> Iterator[Value]:
+        k, window = self.k, self.op.window
+        assert window is not None
+        if axis == len(window.kernel):
+            assert inside is not None
+            yield k.select(inside, pointer, k.address(self.op.operands[1]))
+            return
+        size, stride = self.left.region.axes[len(self.op.batch) + 1 + axis]
+        corner = pixel[axis] * k.argument(window.strides[axis]) - k.argument(window.before[axis])
+        for tap in k.range(0, k.size(window.kernel[axis])):
+            at = corner + tap * k.size(window.dilations[axis])
+            here = at.cast(U64) < k.argument(size, U64)
+            yield from self.window_taps(
+                pointer + at * k.size(stride), pixel, axis + 1, here if inside is None else here & inside
+            )
+
+
+def _increment(k: Kernel, counters: Sequence[Value], sizes: Shape) -> None:
+    """Steps an index to the next element, which is cheaper than dividing."""
+    counters[-1].store(counters[-1].load() + 1)
+    if len(counters) > 1:
+        with k.when(counters[-1].load() >= k.size(sizes[-1])):
+            counters[-1].store(0)
+            _increment(k, counters[:-1], sizes[:-1])

@@ -1,0 +1,144 @@
+"""What every CPU kernel has in common: its arguments, its scratch memory, and its split into tasks.
+
+A kernel is `void f(int64 *arguments, int64 first_task, int64 end_task, char *scratch)`. Sizes and strides are
+arguments rather than constants, so that one kernel serves many layers and every length.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+from strida.backends.cpu.target import Target
+from strida.ir.sizes import Size, product, round_up
+from strida.ir.tensor import Tensor
+from strida.kernel.elementwise import stored_type
+from strida.kernel.ir import F32, F64, I32, I64, U8, U64, Builder, Index, Type, Value
+from strida.kernel.llvm import Function
+from strida.passes.memory import ALIGNMENT
+
+
+class Failure(NamedTuple):
+    """An argument: the number by which the kernel reports that this node met a bad index."""
+
+    origin: str
+
+
+class FailureFlag(NamedTuple):
+    """An argument: where to store that number."""
+
+
+Argument: TypeAlias = Size | Tensor | Failure | FailureFlag  # a tensor stands for its first element's address
+
+
+class Call(NamedTuple):
+    """A kernel, and all that is needed to launch it."""
+
+    function: Function
+    arguments: list[Argument]
+    tasks: Size
+    scratch: Size  # bytes for each thread
+
+
+class Kernel(Builder):
+    def __init__(self, target: Target) -> None:
+        super().__init__([I64.pointer, I64, I64, U8.pointer])
+        self.target = target
+        self.arguments: list[Argument] = []
+        self.task_count: Size = 1
+        self.scratch_bytes: Size = 0
+
+    def argument(self, argument: Argument, type: Type = I64) -> Value:
+        self.arguments.append(argument)
+        with self.at_entry():
+            return (self.parameters[0] + (len(self.arguments) - 1)).cast(type.pointer).load(fixed=True)
+
+    def size(self, size: Size) -> Index:
+        """0 and 1 are compiled in, as they make for much simpler code."""
+        return size if isinstance(size, int) and size in (0, 1) else self.argument(size)
+
+    def address(self, x: Tensor) -> Value:
+        return self.argument(x, stored_type(x.dtype).pointer)
+
+    def number(self, value: float, type: Type) -> Value:
+        """A float that differs from layer to layer is an argument too."""
+        if type not in (F32, F64) or value in (0, 0.5, 1, -1, 2, 3, 6):
+            return self.value(value, type)
+        (bits,) = struct.unpack("<q", struct.pack("<f4x" if type == F32 else "<d", value))
+        with self.at_entry():
+            return self.argument(bits).cast(I32 if type == F32 else I64).bitcast(type)
+
+    def scratch(self, type: Type, count: Size) -> Value:
+        """Uninitialised memory of this thread's own."""
+        start = self.scratch_bytes
+        self.scratch_bytes = start + round_up(count * (type.bits // 8), ALIGNMENT)
+        with self.at_entry():
+            return (self.parameters[3] + self.size(start)).cast(type.pointer)
+
+    def tasks(self, *sizes: Size) -> Iterator[tuple[list[Index], Value, Value]]:
+        """Declares a grid of independent tasks, and loops over this call's share of it.
+
+        Each round gives the indices along all axes but the last, and a start and stop along the last.
+        """
+        self.task_count = product(sizes)
+        _, first, end, _ = self.parameters
+        if all(size == 1 for size in sizes[:-1]):
+            yield [0] * (len(sizes) - 1), first, end
+            return
+        task, length = self.variable(first), self.size(sizes[-1])
+        with self.repeat():
+            self.leave_if(task.load() >= end)
+            *outer, start = self.unravel(task.load(), sizes)
+            stop = self.min(length, end - task.load() + start)
+            task.store(task.load() + stop - start)
+            yield outer, self.value(start), stop
+
+    def unravel(self, position: Index, sizes: Sequence[Size]) -> list[Index]:
+        """The index along each axis of the element at `position`."""
+        indices: list[Index] = []
+        for axis in range(len(sizes) - 1, -1, -1):
+            if sizes[axis] == 1:
+                indices.append(0)
+            elif all(size == 1 for size in sizes[:axis]):
+                indices.append(position)
+            else:
+                size = self.argument(sizes[axis])
+                rest = (self.value(position).cast(U64) // size.cast(U64)).cast(I64)
+                indices.append(position - rest * size)
+                position = rest
+        return indices[::-1]
+
+    def offset(self, indices: Sequence[Index], strides: Sequence[Size]) -> Index:
+        result: Index = 0
+        for index, stride in zip(indices, strides, strict=True):
+            if stride != 0 and not (isinstance(index, int) and index == 0):
+                result = result + index * self.size(stride)
+        return result
+
+    def vectors(self, start: Index, stop: Index, length: Size, widths: Sequence[int]) -> Iterator[tuple[Index, int]]:
+        """Covers part of an axis of `length` elements with (index, width) pieces, the widest first.
+
+        `start` is a multiple of the first width, and so is `stop` unless it is the axis's end. No piece reaches
+        past that end, so there are no padding lanes.
+        """
+        *whole, last = self.widths(length, widths)
+        for width in whole:
+            end = stop - (stop - start) % width
+            for index in self.range(start, end, width):
+                yield index, width
+            start = end
+        for index in self.range(start, stop, last):
+            yield index, last
+
+    @staticmethod
+    def widths(length: Size, preferred: Sequence[int]) -> list[int]:
+        """The widths that `vectors` uses. A fixed length ends in one odd vector, an open one in single elements."""
+        if not isinstance(length, int):
+            return list(dict.fromkeys([*preferred, 1]))
+        widths = []
+        for width in preferred:
+            if length >= width:
+                widths.append(width)
+                length %= width
+        return [*widths, length] if length else widths

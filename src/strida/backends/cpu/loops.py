@@ -1,0 +1,202 @@
+"""The kernel for formulas with no anchor: elementwise work, copies, and reductions with what surrounds them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from strida.backends.cpu.kernel import Kernel
+from strida.backends.cpu.point import Point, fold_lanes
+from strida.ir.build import identity_of
+from strida.ir.sizes import Size, ceil_div, hint, product
+from strida.kernel import elementwise
+from strida.kernel.ir import Index, Value
+from strida.passes.formula import Formula
+from strida.passes.schedule import Group
+
+_BLOCK = 1024  # elements of a long axis in one task
+_TRANSPOSE_BLOCK = 64  # cache lines that a transposing copy keeps open
+_CHAINS = 4  # independent accumulators, enough to hide the latency of an addition
+_LONGEST_KEPT_ROW = 1 << 16
+_COSTLY = {"exp", "expm1", "log", "log1p", "erf", "gelu", "tanh", "sigmoid", "pow", "div", "sqrt", "gather"}
+
+
+def loop_nest(k: Kernel, group: Group) -> str:
+    """Writes the kernel, and says which way it took."""
+    if group.inner and not _reduces_by_column(group):
+        _RowReduction(k, group).write()
+        return "rows"
+    shape = group.write.shape
+    axis = len(shape) - group.inner - 1
+    point = Point(k, group.formula, len(shape), group.write, group.inner)
+    inner = range(axis + 1, len(shape))
+    point.special = lambda at, term: _reduce_columns(at, term, inner, shape) if at.terms[term].op == "reduce" else None
+    widths = [k.target.lanes * (_CHAINS if group.inner else 1), k.target.lanes]
+    transposes = not group.inner and _transposes(group)
+    block = widths[0] if group.inner else _TRANSPOSE_BLOCK if transposes else _BLOCK
+    point.hoist(range(len(shape)))
+    for indices, start, stop in _pieces(k, shape[: axis + 1], block, transposes):
+        row = point.moved(dict(enumerate(indices))).hoist(range(axis, len(shape)))
+        for index, width in k.vectors(start, stop, shape[axis], widths):
+            piece = row.widened(axis, index, width).hoist(inner)
+            for at in piece.nest(inner if _writes_elements(group) else (), shape):
+                at.finish()
+    if group.inner or any(term.op not in ("load", "copy", "number") for term in group.formula.terms):
+        return "columns" if group.inner else "map"
+    if not group.formula.reads:
+        return "fill"
+    return "transpose" if transposes else "blit" if all(x.region.strides[-1] == 1 for x in group.tensors) else "copy"
+
+
+def _pieces(k: Kernel, shape: Sequence[Size], block: int, tiled: bool) -> Iterator[tuple[list[Index], Index, Index]]:
+    """Splits the work into tasks. Gives the indices of a row, and a start and stop within it."""
+    *outer, length = shape
+    if tiled:  # going down a narrow strip uses each cache line whole before it is evicted
+        for (*indices, strip), first, last in k.tasks(*outer[:-1], ceil_div(length, block), outer[-1]):
+            for row in k.range(first, last):
+                yield [*indices, row], strip * block, k.min((strip + 1) * block, k.size(length))
+    elif outer and (hint(product(outer)) >= 32 or hint(length) <= block):
+        for indices, first, last in k.tasks(*outer):
+            for row in k.range(first, last):
+                yield [*indices, row], 0, k.size(length)
+    else:
+        for indices, first, last in k.tasks(*outer, ceil_div(length, block)):
+            yield indices, first * block, k.min(last * block, k.size(length))
+
+
+def _transposes(group: Group) -> bool:
+    strided = [x.region.strides for x in group.tensors if x.region.strides[-1] not in (0, 1, -1)]
+    return any(strides[-2:-1] == (1,) for strides in strided) and hint(group.write.shape[-1]) > _TRANSPOSE_BLOCK
+
+
+def _writes_elements(group: Group) -> bool:
+    """Whether the result has a value for each element, rather than one for each row."""
+    return group.write.region.strides[-1] != 0
+
+
+def _reduces_by_column(group: Group) -> bool:
+    """Whether the data is contiguous across neighbouring rows, rather than along each."""
+    shape = group.write.shape
+    if group.inner == len(shape):
+        return False
+
+    def fit(axis: int) -> float:
+        scattered = sum(x.region.strides[axis] not in (0, 1) for x in group.tensors)
+        return min(hint(shape[axis]), 16) / (1 + 8 * scattered)
+
+    return fit(-group.inner - 1) > fit(-1)
+
+
+def _identity(point: Point, number: int, width: int) -> Value:
+    term = point.terms[number]
+    return point.k.variable(identity_of(term.detail, term.dtype), elementwise.value_type(term.dtype).wide(width))
+
+
+def _accumulate(total: Value, point: Point, number: int) -> None:
+    term = point.terms[number]
+    source = point.terms[term.args[0]]
+    if (term.detail, source.op) == ("add", "mul") and term.dtype.kind == "f":
+        total.store(point.k.fma(point.value(source.args[0]), point.value(source.args[1]), total.load()))
+    else:
+        total.store(elementwise.combine(term.detail, total.load(), point.value(term.args[0])))
+
+
+def _reduce_columns(point: Point, number: int, inner: Sequence[int], shape: Sequence[Size]) -> Value:
+    """Each lane reduces a row of its own."""
+    point.hoist(inner, point.terms[number].args[0])
+    total = _identity(point, number, point.width if point.axis in point.axes[number] else 1)
+    for at in point.nest(inner, shape):
+        _accumulate(total, at, number)
+    return total.load()
+
+
+class _RowReduction:
+    """One task for each row, which makes a pass over it for each reduction and one to store the result.
+
+    This is what layer norm, RMS norm and softmax become, however a model spells them.
+    """
+
+    def __init__(self, k: Kernel, group: Group) -> None:
+        self.k, self.group, self.shape = k, group, group.write.shape
+        self.inner = range(len(self.shape) - group.inner, len(self.shape))
+        self.index: Index = 0
+        self.point = Point(k, group.formula, len(self.shape), group.write, group.inner)
+        self.point.special = self.special
+        short = group.inner == 1 and hint(self.shape[-1]) <= _LONGEST_KEPT_ROW
+        kept = _worth_keeping(group.formula, self.point, self.inner[-1]) if short else []
+        terms = group.formula.terms
+        self.kept = {n: k.scratch(elementwise.stored_type(terms[n].dtype), self.shape[-1]) for n in kept}
+        self.saved: set[int] = set()  # the kept terms that a finished pass has stored
+        self.saving: set[int] = set()
+
+    def write(self) -> None:
+        k, outer = self.k, self.shape[: self.inner[0]]
+        if outer:
+            self.point.hoist(range(len(self.shape)))
+        for indices, first, last in k.tasks(*outer or [1]):
+            for position in k.range(first, last):
+                row = self.point.moved(dict(enumerate([*indices, position] if outer else []))).hoist(self.inner)
+                if not _writes_elements(self.group):
+                    row.finish()
+                    continue
+                for line in row.nest(self.inner[:-1], self.shape):
+                    for self.index, width in k.vectors(0, k.size(self.shape[-1]), self.shape[-1], [k.target.lanes]):
+                        line.widened(self.inner[-1], self.index, width).finish()
+
+    def special(self, point: Point, number: int) -> Value | None:
+        term = point.terms[number]
+        if term.op == "reduce":
+            return self.reduce(point, number)
+        if number in self.saved:
+            return elementwise.from_stored((self.kept[number] + self.index).load(point.width), term.dtype)
+        if number not in self.kept:
+            return None
+        value = point.compute(number)
+        (self.kept[number] + self.index).store(elementwise.to_stored(value).splat(point.width))
+        self.saving.add(number)
+        return value
+
+    def reduce(self, point: Point, number: int) -> Value:
+        k, term, length = self.k, point.terms[number], self.shape[-1]
+        point.hoist(self.inner, term.args[0])
+        chains = _CHAINS if len(point.terms) < 32 and hint(length) >= 4 * _CHAINS * k.target.lanes else 1
+        widths = k.widths(length, [chains * k.target.lanes, k.target.lanes])
+        totals = {width: _identity(point, number, width) for width in widths}
+        for line in point.nest(self.inner[:-1], self.shape):
+            for self.index, width in k.vectors(0, k.size(length), length, widths):
+                _accumulate(totals[width], line.widened(self.inner[-1], self.index, width), number)
+        self.saved |= self.saving
+        result, *others = (fold_lanes(term.detail, total.load()) for total in totals.values())
+        for other in others:
+            result = elementwise.combine(term.detail, result, other)
+        return result
+
+
+def _worth_keeping(formula: Formula, point: Point, axis: int) -> list[int]:
+    """The terms that several passes need, and that cost more to compute again than to store and load."""
+    terms = formula.terms
+
+    def reach(root: int) -> set[int]:
+        found, pending = set(), [root]
+        while pending:
+            if (number := pending.pop()) not in found and axis in point.axes[number]:
+                found.add(number)
+                pending += terms[number].args
+        return found
+
+    def costly(number: int) -> bool:
+        parts = [terms[n] for n in reach(number) if n not in covered]
+        strided = any(t.op == "load" and formula.reads[t.detail].region.strides[axis] != 1 for t in parts)
+        return len(parts) > 3 or strided or any(part.op in _COSTLY for part in parts)
+
+    roots = [term.args[0] for term in terms if term.op == "reduce"] + [len(terms) - 1]
+    passes = [reach(root) for root in roots]
+    kept: list[int] = []
+    covered: set[int] = set()
+    for place, needed in enumerate(passes):
+        for later, root in zip(passes[place + 1 :], roots[place + 1 :], strict=True):
+            frontier = {arg for number in later - needed for arg in terms[number].args} | {root}
+            for number in sorted((frontier & needed) - covered):
+                if costly(number):
+                    kept.append(number)
+                    covered |= reach(number)
+    return kept

@@ -1,0 +1,209 @@
+"""Evaluates a formula at a point of its iteration space, computing each term in the outermost loop that can."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+from strida.backends.cpu.kernel import Failure, FailureFlag, Kernel
+from strida.ir.sizes import Size
+from strida.ir.tensor import Iota, Tensor
+from strida.kernel import elementwise
+from strida.kernel.ir import I64, U64, Index, Value
+from strida.passes.formula import Formula, Term
+
+
+class Point:
+    """A position along some of the axes. `moved` goes deeper; along one axis it can cover a vector of elements."""
+
+    def __init__(self, k: Kernel, formula: Formula, rank: int, write: Tensor | None = None, inner: int = 0) -> None:
+        self.k, self.terms = k, formula.terms
+        self.tensors = formula.reads if write is None else [*formula.reads, write]
+        self.root = len(self.terms) - 1
+        # An iota has no memory: its place is its value.
+        self.places = [k.argument(x.region.offset) if _is_iota(x) else k.address(x) for x in self.tensors]
+        self.spreads: list[Value | None] = [None] * len(self.tensors)  # each lane's distance from the place
+        self.axis, self.width = -1, 1
+        self.values: dict[int, Value] = {}
+        self.special: Callable[[Point, int], Value | None] = lambda point, term: None  # reductions and kept terms
+        self.axes: list[frozenset[int]] = []  # along which each term varies
+        for term in self.terms:
+            axes = frozenset[int]().union(*(self.axes[arg] for arg in term.args))
+            if term.op in ("load", "gather"):
+                axes |= {axis for axis, stride in enumerate(self.tensors[term.detail].region.strides) if stride != 0}
+            elif term.op == "reduce":
+                axes -= set(range(rank - inner, rank))
+            self.axes.append(frozenset(range(rank)) if term.op == "anchor" else axes)
+        self._strides: dict[tuple[int, int], Index] = {}
+
+    def stride(self, tensor: int, axis: int) -> Index:
+        if (tensor, axis) not in self._strides:
+            self._strides[tensor, axis] = self.k.size(self.tensors[tensor].region.strides[axis])
+        return self._strides[tensor, axis]
+
+    def moved(self, indices: Mapping[int, Index]) -> Point:
+        """Further along these axes. An index may be a vector, which picks a position for each lane."""
+        point = copy.copy(self)
+        point.places, point.spreads = list(self.places), list(self.spreads)
+        point.values = {term: value for term, value in self.values.items() if self.axes[term].isdisjoint(indices)}
+        for axis, index in indices.items():
+            for number, x in enumerate(self.tensors):
+                if x.region.strides[axis] == 0 or (isinstance(index, int) and index == 0):
+                    continue
+                distance = index * self.stride(number, axis)
+                if isinstance(distance, Value) and distance.type.lanes > 1:
+                    point.spreads[number] = distance
+                else:
+                    point.places[number] += distance
+        return point
+
+    def widened(self, axis: int, index: Index, width: int) -> Point:
+        """At `width` neighbouring elements along `axis`."""
+        point = self.moved({axis: index})
+        point.axis, point.width = axis, width
+        return point
+
+    def nest(self, axes: Sequence[int], shape: Sequence[Size]) -> Iterator[Point]:
+        """Loops over all of `axes`."""
+        if not axes:
+            yield self
+            return
+        for index in self.k.range(0, self.k.size(shape[axes[0]])):
+            yield from self.moved({axes[0]: index}).nest(axes[1:], shape)
+
+    def hoist(self, axes: Collection[int], root: int | None = None) -> Point:
+        """Computes now whatever does not vary along `axes`, before the loops over them begin."""
+        pending, seen = [self.root if root is None else root], set(self.values)
+        found = []
+        while pending:
+            if (term := pending.pop()) not in seen:
+                seen.add(term)
+                if self.axes[term].isdisjoint(axes):
+                    found.append(term)
+                else:
+                    pending += self.terms[term].args
+        for term in sorted(found):
+            self.value(term)
+        return self
+
+    def finish(self, anchor: Value | None = None) -> None:
+        """Evaluates the formula, given the anchor's value here, and stores the result."""
+        value = elementwise.to_stored(self.result(anchor)).splat(self.width)
+        place, step = self.places[-1], self._step(len(self.tensors) - 1)
+        if self.width == 1 or (isinstance(step, int) and step == 1):
+            place.store(value)
+        else:
+            for lane in range(self.width):
+                (place + lane * step).store(value.lane(lane))
+
+    def result(self, anchor: Value | None = None) -> Value:
+        if anchor is not None:
+            self.values |= {number: anchor for number, term in enumerate(self.terms) if term.op == "anchor"}
+        return self.value(self.root)
+
+    def value(self, number: int) -> Value:
+        if number not in self.values:
+            value = self.special(self, number)
+            self.values[number] = self.compute(number) if value is None else value
+        return self.values[number]
+
+    def compute(self, number: int) -> Value:
+        k, term = self.k, self.terms[number]
+        if term.op in ("add", "sub") and term.dtype.kind == "f" and (fused := self._multiply_add(term)) is not None:
+            return fused
+        args = [self.value(arg) for arg in term.args]
+        match term.op:
+            case "number":
+                return k.number(term.detail, elementwise.value_type(term.dtype))
+            case "load" | "gather":
+                return elementwise.from_stored(self._read(term.detail, *args), term.dtype)
+            case "cast":
+                return elementwise.cast(args[0], self.terms[term.args[0]].dtype, term.dtype, k.target.converts_float16)
+            case "bitcast":
+                stored = elementwise.to_stored(args[0]).bitcast(elementwise.stored_type(term.dtype))
+                return elementwise.from_stored(stored, term.dtype)
+            case "check_index":
+                return self._checked(*args, origin=term.detail)
+            case "max" | "min":
+                bound = self.terms[term.args[1]]
+                return elementwise.combine(
+                    term.op, *args, b_is_number=bound.op == "number" and not math.isnan(bound.detail)
+                )
+        return elementwise.apply(term.op, args)
+
+    def _multiply_add(self, term: Term) -> Value | None:
+        """`a * constant + c` in one step. A product of two computed values is left alone: `x*y - x*y` must be 0."""
+        for side, other in ((0, 1), (1, 0)) if term.op == "add" else ():
+            product = self.terms[term.args[side]]
+            if product.op == "mul" and term.args[side] not in self.values and self._is_constant(term.args[other]):
+                return self.k.fma(
+                    self.value(product.args[0]), self.value(product.args[1]), self.value(term.args[other])
+                )
+        return None
+
+    def _is_constant(self, number: int) -> bool:
+        term = self.terms[number]
+        return term.op == "number" or (term.op == "load" and self.tensors[term.detail].buffer.constant)
+
+    def _step(self, tensor: int) -> Index:
+        return 0 if self.width == 1 else self.stride(tensor, self.axis)
+
+    def _read(self, tensor: int, shift: Value | None = None) -> Value:
+        k, place, spread, step = self.k, self.places[tensor], self.spreads[tensor], self._step(tensor)
+        width = 1 if isinstance(step, int) and step == 0 else self.width
+        if shift is not None and shift.type.lanes > 1:
+            spread = shift if spread is None else spread + shift
+        elif shift is not None:
+            place += shift
+        iota = _is_iota(self.tensors[tensor])
+        if width > 1 and (iota or spread is not None):
+            ramp = k.vector([k.value(lane) for lane in range(width)]) * step
+            spread = ramp if spread is None else spread + ramp
+        if iota:
+            return place if spread is None else place + spread
+        if spread is not None:
+            assert place.type.element
+            return k.emit("gather", place.type.element.wide(spread.type.lanes), (place, spread))
+        if isinstance(step, int):
+            return place.load(width, fixed=True)
+        return k.vector([(place + lane * step).load(fixed=True) for lane in range(width)])
+
+    def _checked(self, index: Value, size: Value, origin: str) -> Value:
+        """A bad index raises the flag and becomes 0, so the kernel can finish safely."""
+        k = self.k
+        index = k.select(index < 0, index + size, index)
+        bad = index.cast(U64) >= size.cast(U64)
+        with k.when(fold_lanes("max", bad)):
+            k.argument(FailureFlag(), I64.pointer).store(k.argument(Failure(origin)))
+        return k.select(bad, 0, index)
+
+
+def _is_iota(x: Tensor) -> bool:
+    return isinstance(x.buffer, Iota)
+
+
+def fold_lanes(op: str, x: Value) -> Value:
+    """Combines a vector's lanes, by halves."""
+    k, width = x.builder, x.type.lanes
+    if width == 1:
+        return x
+    half = width // 2
+    low, high = k.shuffle(x, x, range(half)), k.shuffle(x, x, range(half, 2 * half))
+    folded = fold_lanes(op, elementwise.combine(op, low, high))
+    return elementwise.combine(op, folded, x.lane(width - 1)) if width % 2 else folded
+
+
+class Epilogue:
+    """The formula that follows an anchor, addressed by the anchor's own rows (all leading axes) and columns."""
+
+    def __init__(self, k: Kernel, formula: Formula, write: Tensor) -> None:
+        self.k, self.shape = k, write.shape
+        self.row_axes: Sequence[int] = range(write.rank - 1)
+        self.start = Point(k, formula, write.rank, write).hoist(range(write.rank))
+
+    def columns(self, first: Index, width: int) -> Point:
+        return self.start.widened(len(self.row_axes), first, width).hoist(self.row_axes)
+
+    def row(self, columns: Point, row: Index) -> Point:
+        return columns.moved(dict(enumerate(self.k.unravel(row, self.shape[:-1]))))

@@ -1,0 +1,107 @@
+"""Depthwise convolution and pooling: each channel on its own, a vector of channels at a time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from strida.backends.cpu.kernel import Kernel
+from strida.backends.cpu.point import Epilogue
+from strida.backends.cpu.tile import dot
+from strida.ir.build import identity_of
+from strida.ir.primitives import Window
+from strida.ir.sizes import Size, ceil_div, hint
+from strida.kernel import elementwise
+from strida.kernel.ir import I32, U64, Index, Value
+from strida.passes.schedule import Anchor, Group
+
+_MOST_COLUMNS = 24  # of the input under one run; more pointers than this only spill
+
+
+@dataclass(eq=False, repr=False)
+class Stencil(Anchor):
+    """The operands are an image [N, H, W, C], one pixel of padding and, for "dot", weights [rows, columns, C].
+
+    Integer weights are int32 with the value in the low half, to suit the instructions that multiply pairs.
+    """
+
+    op: str  # "dot", "add" or "max"
+    window: Window
+
+
+def stencil(k: Kernel, group: Group) -> str:
+    """A task is one row of the result. It goes along in runs of pixels, which share the input columns they load."""
+    op = group.anchor
+    assert isinstance(op, Stencil)
+    image, padding = op.operands[:2]
+    (height, width), (down, across), (row_gap, column_gap), (top, left) = op.window
+    batch, rows, length, channels = op.shape
+    run = _run_length(k, op)
+    columns = sorted({pixel * across + tap * column_gap for pixel in range(run) for tap in range(width)})
+    epilogue = Epilogue(k, group.formula, group.write)
+    table = k.array(k.address(image).type, height * len(columns))
+    strides = image.region.strides
+
+    for (item, row), first, last in k.tasks(batch, rows, ceil_div(length, run)):
+        for start in k.range(first * run, last * run, run):
+            origin = k.address(image) + k.offset([item], strides[:1])
+            for tap in k.range(0, height):
+                y = row * down + tap * row_gap - k.argument(top)
+                limit = k.select(y.cast(U64) < k.argument(image.shape[1], U64), k.argument(image.shape[2], U64), 0)
+                x, step, outside = start * across - k.argument(left), k.size(strides[2]), k.address(padding)
+                line = origin + y * k.size(strides[1]) + x * step
+                for number, column in enumerate(columns):
+                    inside = (x + column).cast(U64) < limit
+                    (table + tap * len(columns) + number).store(k.select(inside, line + column * step, outside))
+            position = (item * k.size(rows) + row) * k.size(length) + start
+            for channel, lanes in k.vectors(0, k.size(channels), channels, [k.target.lanes]):
+                sums = _window_sums(k, op, table, columns, run, channel, lanes)
+                at = epilogue.columns(channel, lanes)
+                if isinstance(length, int) and length % run == 0:
+                    for pixel, total in enumerate(sums):
+                        epilogue.row(at, position + pixel).finish(total.load())
+                    continue
+                left_over = k.size(length) - start
+                for pixel, total in enumerate(sums):
+                    with k.when(left_over > pixel):
+                        epilogue.row(at, position + pixel).finish(total.load())
+    return "depthwise" if op.op == "dot" else "pool"
+
+
+def _run_length(k: Kernel, op: Stencil) -> int:
+    """As many pixels as there are registers for, preferring a number that divides the row."""
+    (_, width), (_, across), (_, gap), _ = op.window
+    length: Size = op.shape[2]
+
+    def cost(run: int) -> float:
+        columns = len({pixel * across + tap * gap for pixel in range(run) for tap in range(width)})
+        runs = -(-length // run) if isinstance(length, int) else hint(length) / run + 0.5
+        return runs * (run * width + columns + width + 4 + 4 * max(columns - _MOST_COLUMNS, 0))
+
+    return min(range(1, max(min(8, k.target.registers - 3 - width), 4) + 1), key=cost)
+
+
+def _window_sums(
+    k: Kernel, op: Stencil, table: Value, columns: list[int], run: int, channel: Index, lanes: int
+) -> list[Value]:
+    (height, width), (_, across), (_, gap), _ = op.window
+    type = elementwise.value_type(op.dtype).wide(lanes)
+    sums = [k.variable(identity_of("max" if op.op == "max" else "add", op.dtype), type) for _ in range(run)]
+    for tap_row in k.range(0, height):
+        weights = []
+        if op.op == "dot":
+            step = k.size(op.shape[-1])
+            first = k.address(op.operands[2]) + tap_row * width * step + channel
+            weights = [(first + tap * step).load(lanes, fixed=True) for tap in range(width)]
+        for number, column in enumerate(columns):
+            x = ((table + tap_row * len(columns) + number).load() + channel).load(lanes, fixed=True)
+            for pixel, total in enumerate(sums):
+                tap, between = divmod(column - pixel * across, gap)
+                if between or not 0 <= tap < width:
+                    continue
+                if op.op != "dot":
+                    total.store(elementwise.combine(op.op, total.load(), x))
+                elif type.kind == "f":
+                    total.store(k.fma(x, weights[tap], total.load()))
+                else:
+                    total.store(dot(k.target, "pairs", total.load(), x.cast(I32), weights[tap]))
+    return sums

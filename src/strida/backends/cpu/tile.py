@@ -1,0 +1,147 @@
+"""The register tile: the innermost product that matmul, convolution, Winograd and attention all call."""
+
+from __future__ import annotations
+
+import functools
+from typing import Literal, NamedTuple
+
+from strida.backends.cpu.target import IntegerDot, Target
+from strida.ir.sizes import Size, hint
+from strida.kernel.ir import F32, F64, I8, I16, I32, I64, U8, Builder, Index, Type, Value
+from strida.kernel.llvm import Function, emit
+
+Product = Literal["float32", "float64"] | IntegerDot
+
+_UNROLL = 4
+_MAX_ROWS = 10  # each row needs a general register for its pointer
+_CHAINS = 8  # two multiply-adds can start every cycle, and each takes four
+
+
+class Tile(NamedTuple):
+    """`rows` x `vectors` accumulators. A word is one float, or the group of integers that one lane multiplies."""
+
+    target: Target
+    product: Product
+    rows: int
+    vectors: int
+
+    @classmethod
+    def choose(cls, target: Target, product: Product, columns: Size) -> Tile:
+        """The shape that fills the registers and wastes least on padding `columns`."""
+        one_step = product != "pairs" and (target.has_fma or "float" not in product)
+        spare = 1 if one_step else 2  # for a broadcast word, and for a product on its way to the sum
+        shapes = [(min((target.registers - spare) // count - 1, _MAX_ROWS), count) for count in range(1, 5)]
+
+        def cost(tile: Tile) -> float:
+            loads_per_product = 1 / tile.rows + 1 / tile.vectors
+            return -(-hint(columns) // tile.columns) * tile.columns * (1 + loads_per_product / 2)
+
+        return min((cls(target, product, rows, count) for rows, count in shapes if rows >= 4), key=cost)
+
+    @property
+    def word(self) -> Type:
+        return {"float32": F32, "float64": F64}.get(self.product, I32)
+
+    @property
+    def packing(self) -> int:
+        """How many of the operands' elements make a word."""
+        return 1 if "float" in self.product else 2 if self.product == "pairs" else 4
+
+    @property
+    def lanes(self) -> int:
+        return self.target.vector_bytes * 8 // self.word.bits
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    def multiply(
+        self,
+        k: Builder,
+        rows: tuple[Index, Size],
+        table: Value,
+        panel: Value,
+        result: Value,
+        depth: Index,
+        taps: Index = 1,
+        step: Index | None = None,
+        ahead: tuple[Value, Index] | None = None,
+    ) -> None:
+        """result[row][column] = the sum over taps and depth of table[tap][row][depth * step] * panel[tap][depth][column].
+
+        `rows` is how many rows are left, and how many there are in all; the last tile computes fewer. The table
+        always has `self.rows` valid pointers for each tap. `ahead` is memory to prefetch, and its bytes per step.
+        """
+        left, count = rows
+        prefetch = ahead or (panel, 0)
+        args = [k.value(x) for x in (table, panel, result, depth, taps, 1 if step is None else step, *prefetch)]
+
+        def call(heights: list[int]) -> None:
+            function = _tile_function(self, heights[0], step is not None, ahead is not None)
+            if len(heights) == 1:
+                k.effect("call", args, function)
+                return
+            with k.when(k.value(left) > heights[1]):
+                k.effect("call", args, function)
+            with k.otherwise():
+                call(heights[1:])
+
+        heights = [min(count, self.rows), count % self.rows] if isinstance(count, int) else [self.rows, self.rows // 2]
+        call(list(dict.fromkeys(filter(None, heights))))
+
+
+def dot(target: Target, product: Product, total: Value, a: Value, b: Value) -> Value:
+    """`total + a * b` on vectors of words."""
+    k, bits = total.builder, total.type.lanes * 32
+    native = target.is_x86 and bits == 8 * target.vector_bytes
+    if "float" in product:
+        return k.fma(a, b, total)
+    if product == "unsigned fours":
+        return k.emit("call", total.type, (total, a.bitcast(U8), b.bitcast(I8)), f"llvm.x86.avx512.vpdpbusd.{bits}")
+    if product == "signed fours":
+        return k.emit("call", total.type, (total, a.bitcast(I8), b.bitcast(I8)), "llvm.aarch64.neon.sdot.v4i32.v16i8")
+    if native:
+        name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
+        return total + k.emit("call", total.type, (a.bitcast(I16), b.bitcast(I16)), f"llvm.x86.{name}")
+    products = a.bitcast(I16).cast(I32) * b.bitcast(I16).cast(I32)
+    even, odd = (k.shuffle(products, products, range(first, products.type.lanes, 2)) for first in (0, 1))
+    return total + even + odd
+
+
+@functools.lru_cache(maxsize=256)
+def _tile_function(tile: Tile, height: int, strided: bool, prefetches: bool) -> Function:
+    word, lanes = tile.word, tile.lanes
+    k = Builder([word.pointer.pointer, word.pointer, word.pointer, I64, I64, I64, U8.pointer, I64])
+    table, panel, result, depth, taps, step, first_ahead, ahead_step = k.parameters
+    # A low tile has too few sums to hide the latency, so successive steps add to copies of them.
+    copies = max(1, min(_UNROLL, _CHAINS // (height * tile.vectors)))
+    cells = [(row, vector) for row in range(height) for vector in range(tile.vectors)]
+    sums = [{cell: k.variable(0, word.wide(lanes)) for cell in cells} for _ in range(copies)]
+    weights, ahead = k.variable(panel), k.variable(first_ahead)
+
+    def advance(rows: list[Value], first: Value, count: int) -> None:
+        at = weights.load()
+        for offset in range(count):
+            if prefetches and (offset % 2 == 0 or tile.vectors * tile.target.vector_bytes > 64):
+                k.effect("prefetch", (ahead.load(),), 2)
+            if prefetches:
+                ahead.store(ahead.load() + ahead_step)
+            columns = [(at + (offset * tile.vectors + vector) * lanes).load(lanes) for vector in range(tile.vectors)]
+            for row, start in enumerate(rows):
+                a = (start + (first + offset) * step if strided else start + first + offset).load().splat(lanes)
+                for vector, b in enumerate(columns):
+                    total = sums[offset % copies][row, vector]
+                    total.store(dot(tile.target, tile.product, total.load(), a, b))
+        weights.store(at + count * tile.columns)
+
+    unrolled = depth & -_UNROLL
+    for tap in k.range(0, taps):
+        rows = [(table + tap * tile.rows + row).load() for row in range(height)]
+        for first in k.range(0, unrolled, _UNROLL):
+            advance(rows, first, _UNROLL)
+        for first in k.range(unrolled, depth):
+            advance(rows, first, 1)
+    for row, vector in cells:
+        first, *others = (copy[row, vector].load() for copy in sums)
+        (result + (row * tile.columns + vector * lanes)).store(sum(others, first))
+    return emit(k, "tile")

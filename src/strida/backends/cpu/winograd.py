@@ -1,0 +1,2 @@
+def pays(op, target):
+    return False

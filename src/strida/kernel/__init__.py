@@ -1,0 +1,1 @@
+"""The kernel IR, the maths and formulas written in it, and its emitter."""

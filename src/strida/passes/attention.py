@@ -1,0 +1,106 @@
+"""Finds `softmax(f(Q K)) V`, where f is any elementwise function, so that the scores never reach memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from strida.ir.dtypes import FLOAT32
+from strida.ir.primitives import MatMul, Reduce
+from strida.ir.regions import Region
+from strida.ir.sizes import Size, hint, product
+from strida.ir.tensor import Buffer, Map, Tensor
+from strida.passes.formula import Formula, Term
+from strida.passes.rewrite import is_whole, made_by, rewrite, scalar_of
+
+_MAX_DEPTH = 8  # elementwise steps between the product and the softmax
+_FEW_QUERIES = 4  # below this there is too little reuse for tiles, and plain reductions do better
+
+
+@dataclass(eq=False, repr=False)
+class Attention(Buffer):
+    """The operands are Q [batch..., M, D], K [batch..., D, N], V [batch..., N, E] and the reads of `score`."""
+
+    score: tuple[Term, ...]  # from the product, as its anchor, to the softmax's input
+    zero_if_nan: bool  # a row of weights that is NaN, as when every key is masked, counts as zeros
+
+    @property
+    def flops(self) -> Size:
+        q, k, v = self.operands[:3]
+        return product(q.shape[:-1]) * k.shape[-1] * (2 * (q.shape[-1] + v.shape[-1]) + 5)
+
+
+def recognise(results: Sequence[Tensor]) -> list[Tensor]:
+    return rewrite(results, _attention)
+
+
+def _attention(buffer: Buffer) -> Tensor | None:
+    if not isinstance(buffer, MatMul) or buffer.dtype != FLOAT32 or buffer.constant:
+        return None
+    weights, v = buffer.operands
+    guarded = _without_nan_guard(weights)
+    scores = _softmax_input(weights if guarded is None else guarded)
+    if scores is None or hint(weights.shape[-2]) < _FEW_QUERIES or not is_whole(scores):
+        return None
+    source = _product_behind(scores, _MAX_DEPTH)
+    if source is None or source.shape[-2] != weights.shape[-2] or source.scope is not buffer.scope:
+        return None
+    formula = Formula()
+    _express(scores, source, formula, {})
+    for batch in (source.shape[:-2], buffer.shape[:-2], *(x.shape[:-2] for x in formula.reads)):
+        shape = (*batch, *source.shape[-2:])
+        regions = [x.region.reshaped(shape) for x in formula.reads]
+        if product(batch) == product(source.shape[:-2]) == product(buffer.shape[:-2]) and all(regions):
+            extras = [Tensor(x.buffer, region) for x, region in zip(formula.reads, regions, strict=True) if region]
+            operands = [x.reshape((*batch, *x.shape[-2:])) for x in (*source.operands, v)]
+            result = (*batch, *buffer.shape[-2:])
+            return Attention(FLOAT32, result, (*operands, *extras), tuple(formula.terms), guarded is not None).tensor
+    return None
+
+
+def _without_nan_guard(x: Tensor) -> Tensor | None:
+    """`p`, if `x` is `where(isnan(p), 0, p)`."""
+    parts = made_by(x, "where")
+    return parts[2] if parts and scalar_of(parts[1]) == 0 and made_by(parts[0], "ne") == [parts[2]] * 2 else None
+
+
+def _softmax_input(x: Tensor) -> Tensor | None:
+    quotient = made_by(x, "div")
+    power = quotient and made_by(quotient[0], "exp")
+    difference = power and made_by(power[0], "sub")
+    if quotient and difference and _is_row_total(*quotient, "add") and _is_row_total(*difference, "max"):
+        return difference[0]
+    return None
+
+
+def _is_row_total(x: Tensor, total: Tensor, op: str) -> bool:
+    """Whether `total` is `x` reduced over its last axis, and broadcast back."""
+    reduce = total.buffer
+    if not isinstance(reduce, Reduce) or reduce.op != op or reduce.size != product(x.shape[:-1]):
+        return False
+    source, rows = reduce.operands[0], Region.of([(reduce.size, 1), (x.shape[-1], 0)])
+    same = source.buffer is x.buffer and source.region.merged() == x.region.merged()
+    return same and total.region.merged() == rows.merged()
+
+
+def _product_behind(x: Tensor, depth: int) -> MatMul | None:
+    source = x.buffer
+    if source.constant or not is_whole(x):
+        return None
+    if isinstance(source, MatMul):
+        return source if source.dtype == FLOAT32 else None
+    if not depth or not isinstance(source, Map) or source.op in ("gather", "check_index"):
+        return None
+    return next(filter(None, (_product_behind(operand, depth - 1) for operand in source.operands)), None)
+
+
+def _express(x: Tensor, source: MatMul, formula: Formula, done: dict[Tensor, int]) -> int:
+    if x not in done:
+        if _product_behind(x, _MAX_DEPTH) is not source:
+            done[x] = formula.read(x)
+        elif isinstance(x.buffer, Map):
+            args = tuple(_express(operand, source, formula, done) for operand in x.buffer.operands)
+            done[x] = formula.add(Term(x.buffer.op, x.dtype, args))
+        else:
+            done[x] = formula.add(Term("anchor", x.dtype))
+    return done[x]

@@ -1,0 +1,276 @@
+"""Groups primitives into kernels.
+
+It works from the results backwards. Each buffer that must reach memory starts a draft of a kernel, and a
+producer joins a draft if that draft is its only reader. A draft iterates over one sequence of elements; every
+region in it enumerates that same sequence, so reading through a view is just composing regions.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from strida.ir import primitives as p
+from strida.ir.regions import Region, common_shape, compose
+from strida.ir.sizes import Shape, Size, hint, product, total
+from strida.ir.tensor import Buffer, Map, Scope, Tensor
+from strida.passes.formula import Formula, Term
+from strida.passes.rewrite import is_whole
+from strida.passes.schedule import Anchor, Control, Group, Step
+
+_MAX_READS = 160  # per kernel; it keeps compile time linear in the length of a chain
+_LONG_ROW = 16  # a value that is reused this often may be computed again for each row
+_HUGE_ROW = 1 << 15  # elements; a lone row longer than this should not confine its neighbours to one thread
+
+
+@dataclass(eq=False)
+class Read:
+    """A draft's use of a buffer. Once the buffer has joined the draft, `operands` holds the buffer's own reads."""
+
+    draft: Draft
+    buffer: Buffer
+    region: Region
+    operands: list[Read] | None = None
+
+
+@dataclass(eq=False)
+class Draft:
+    target: Buffer
+    write: Region
+    scope: Scope | None
+    position: int
+    shape: Shape  # every region in the draft can be reshaped to it
+    inner: Size | None = None  # the length of the rows that it reduces
+    anchor: Buffer | None = None
+    reads: list[Read] = field(default_factory=list)  # the first is the value that it stores
+
+
+def fuse(results: Sequence[Tensor]) -> tuple[list[Step], list[Buffer]]:
+    """The steps that compute `results`, and for each result a dense buffer of its own that the steps write."""
+    outputs: list[Buffer] = []
+    for x in results:
+        computed = x.buffer.operands and x.buffer.pure and not x.buffer.constant
+        own = computed and is_whole(x) and x.buffer not in outputs
+        outputs.append(x.buffer if own else x.copy().buffer)
+        outputs[-1].constant = False  # even a constant has to be written to the caller's array
+    return _Fuser(outputs).steps(), outputs
+
+
+class _Fuser:
+    def __init__(self, outputs: Sequence[Buffer]) -> None:
+        self.readers: dict[Buffer, list[Read]] = defaultdict(list)
+        self.in_memory = set(outputs)  # read by something that cannot fuse
+        self.drafts: list[Draft] = []
+        self.order = [buffer for buffer in p.in_order(outputs) if buffer.operands and not buffer.constant]
+        self.positions = {buffer: position for position, buffer in enumerate(self.order)}
+        for buffer in reversed(self.order):
+            if not isinstance(buffer, Anchor):
+                self.visit(buffer)
+            else:
+                self.in_memory.update(x.buffer for x in buffer.operands)
+        for buffer in reversed(self.order):
+            if isinstance(buffer, Anchor) and not self.attach(buffer):
+                self.alone(buffer)
+
+    def visit(self, buffer: Buffer) -> None:
+        match buffer:
+            case Map() | p.Reduce():
+                if not self.join(buffer):
+                    reads = self.start(buffer, buffer.tensor, buffer.tensor, buffer.scope).reads
+                    self.readers[buffer] = reads[:]
+                    self.in_memory.discard(buffer)
+                    joined = self.join(buffer)
+                    assert joined, "a buffer always fits a draft of its own"
+            case p.Raster():
+                for source, target in zip(buffer.operands, buffer.targets, strict=True):
+                    self.start(buffer, source, Tensor(buffer, target), buffer.scope)
+            case p.Write():
+                self.start(buffer, buffer.operands[0], buffer.target, buffer.scope)
+            case p.Scatter():
+                self.alone(buffer)
+                self.start(buffer, buffer.operands[0], buffer.tensor, buffer.scope)
+                self.in_memory.update(x.buffer for x in buffer.operands[1:])
+            case p.Scan() | p.Sort():
+                self.alone(buffer)
+                self.in_memory.add(buffer.operands[0].buffer)
+            case p.Branch():
+                self.in_memory.add(buffer.operands[0].buffer)
+
+    def start(self, owner: Buffer, source: Tensor, target: Tensor, scope: Scope | None) -> Draft:
+        """A draft that copies `source` to `target`."""
+        regions = [source.region._replace(shape=target.shape), target.region]
+        shape = common_shape(regions, (target.size,))
+        draft = Draft(
+            target.buffer, target.region, scope, self.positions[owner], target.shape if shape is None else shape
+        )
+        self.read(draft, source.buffer, regions[0])
+        self.drafts.append(draft)
+        return draft
+
+    def alone(self, buffer: Buffer) -> None:
+        shape = (product(buffer.shape[:-1]), *buffer.shape[-1:])
+        draft = Draft(buffer, buffer.tensor.region, buffer.scope, self.positions[buffer], shape, anchor=buffer)
+        self.read(draft, buffer, buffer.tensor.region)
+        self.drafts.append(draft)
+
+    def read(self, draft: Draft, buffer: Buffer, region: Region) -> Read:
+        read = Read(draft, buffer, region)
+        draft.reads.append(read)
+        self.readers[buffer].append(read)
+        return read
+
+    def views(self, buffer: Buffer) -> list[list[Read]]:
+        """The reads of `buffer`, with those together that see the same element at the same time."""
+        views: dict[tuple[Draft, Region], list[Read]] = defaultdict(list)
+        for read in self.readers[buffer]:
+            views[read.draft, read.region.merged()].append(read)
+        fusable = buffer not in self.in_memory and all(draft.scope is buffer.scope for draft, _ in views)
+        return list(views.values()) if fusable else []
+
+    def join(self, buffer: Map | p.Reduce) -> bool:
+        """Moves the computation of `buffer` into the drafts that read it, if all of them can take it."""
+        views = self.views(buffer)
+        if not views or (len(views) > 1 and not _widens(buffer)):
+            return False
+        if isinstance(buffer, p.Reduce):
+            return self.join_reduction(buffer, views[0])
+        shapes = {reads[0].draft: reads[0].draft.shape for reads in views}
+        plans = []
+        for reads in views:
+            draft, view = reads[0].draft, reads[0].region
+            if len(draft.reads) > _MAX_READS or not (_widens(buffer) or _wastes_nothing(view, buffer)):
+                return False
+            own = draft.target is buffer and len(draft.reads) == 1
+            regions = [x.region if own else compose(view, x.region) for x in buffer.operands]
+            composed = [region for region in regions if region is not None]
+            shape = common_shape(composed, shapes[draft]) if len(composed) == len(regions) else None
+            if shape is None and not own:
+                return False
+            shapes[draft] = buffer.shape if shape is None else shape
+            plans.append((reads, composed))
+        for reads, composed in plans:
+            reads[0].draft.shape = shapes[reads[0].draft]
+            self.expand(reads, composed)
+        return True
+
+    def join_reduction(self, reduce: p.Reduce, reads: list[Read]) -> bool:
+        draft, view, source = reads[0].draft, reads[0].region, reduce.operands[0]
+        length = product(source.shape[len(reduce.shape) :])
+        if draft.inner is None and view.is_whole(reduce.size):  # the draft so far has one element for each row
+            shape = common_shape([source.region], (*draft.shape, length))
+            if shape is None and not (draft.target is reduce and len(draft.reads) == 1):
+                return False
+            for read in draft.reads:
+                read.region = Region.of([*read.region.axes, (length, 0)], read.region.offset)
+            draft.write = Region.of([*draft.write.axes, (length, 0)], draft.write.offset)
+        else:
+            by_row = Region.of([(reduce.size, 1), (length, 0)])
+            lone = reduce.size == 1 and hint(length) > _HUGE_ROW
+            if lone or draft.inner not in (None, length) or view.merged() != by_row.merged():
+                return False
+            shape = common_shape([source.region, by_row], draft.shape)
+            if shape is None or len(draft.reads) > _MAX_READS:
+                return False
+        draft.shape, draft.inner = source.shape if shape is None else shape, length
+        self.expand(reads, [source.region])
+        return True
+
+    def expand(self, reads: list[Read], regions: Sequence[Region]) -> None:
+        draft, buffer = reads[0].draft, reads[0].buffer
+        operands = [self.read(draft, x.buffer, region) for x, region in zip(buffer.operands, regions, strict=True)]
+        for read in reads:
+            read.operands = operands
+        if isinstance(buffer, Map) and buffer.op == "gather":
+            self.in_memory.add(buffer.operands[0].buffer)
+        if draft.reads[0] in reads and not isinstance(draft.target, p.Slot):
+            draft.position = self.positions[buffer]  # a part of a concat is written as soon as it can be
+
+    def attach(self, anchor: Anchor) -> bool:
+        """Makes the one draft that reads `anchor` its epilogue, iterating in the anchor's order."""
+        views = self.views(anchor)
+        if len(views) != 1 or (draft := views[0][0].draft).anchor or draft.inner is not None:
+            return False
+        back = views[0][0].region.inverse(anchor.size)
+        leaves = [read for read in draft.reads if read.operands is None]
+        moved = [back and compose(back, region) for region in (draft.write, *(read.region for read in leaves))]
+        regions = [region for region in moved if region is not None]
+        columns = anchor.shape[-1]
+        shape = common_shape(regions, (product(anchor.shape[:-1]), columns)) if len(regions) == len(moved) else None
+        if shape is not None and columns == 1:
+            shape = (*shape, 1)
+        if shape is None or shape[-1] != columns:
+            return False
+        draft.anchor, draft.shape, draft.write = anchor, shape if len(shape) > 1 else (1, *shape), regions[0]
+        for read, region in zip(leaves, regions[1:], strict=True):
+            read.region = region
+        return True
+
+    def steps(self) -> list[Step]:
+        timeline: list[tuple[int, Scope | None, Step]] = [(d.position, d.scope, _finish(d)) for d in self.drafts[::-1]]
+        blocks: dict[Scope | None, list[Step]] = defaultdict(list)
+        for buffer in self.order:
+            if isinstance(buffer, p.Branch | p.Loop):
+                scopes = buffer.scopes if isinstance(buffer, p.Branch) else (buffer.body,)
+                control = Control(buffer, [blocks[scope] for scope in scopes])
+                timeline.append((self.positions[buffer], buffer.scope, control))
+        for _, scope, step in sorted(timeline, key=lambda entry: entry[0]):
+            blocks[scope].append(step)
+        return blocks[None]
+
+
+def _widens(buffer: Buffer) -> bool:
+    """Converting again for each reader is cheaper than storing the wider values."""
+    converts = isinstance(buffer, Map) and buffer.op in ("cast", "dequantize")
+    return converts and buffer.operands[0].dtype.itemsize < buffer.dtype.itemsize
+
+
+def _wastes_nothing(view: Region, buffer: Buffer) -> bool:
+    """Whether computing `buffer` on the fly through `view` costs about as much as computing it once."""
+    axes = view.merged().axes
+    if axes and axes[-1][1] == 0:  # it is hoisted out of the innermost loop
+        repeats = axes.pop()[0]
+        if hint(repeats) >= _LONG_ROW and isinstance(buffer, Map) and buffer.dtype.kind != "f":
+            return True
+    return all(stride != 0 for _, stride in axes) and hint(product(size for size, _ in axes)) <= hint(buffer.size)
+
+
+def _finish(draft: Draft) -> Group:
+    shape, formula = draft.shape or (1,), Formula()
+    members: dict[Buffer, None] = {draft.anchor: None} if draft.anchor else {}
+    done: dict[object, int] = {}
+
+    def arranged(buffer: Buffer, region: Region) -> Tensor:
+        reshaped = region.reshaped(shape)
+        assert reshaped is not None, "a draft's shape refines all its regions"
+        return Tensor(buffer, reshaped)
+
+    def express(read: Read) -> int:
+        buffer, operands = read.buffer, read.operands
+        key = (buffer, read.region.merged()) if operands is None else id(operands)
+        if key in done:
+            return done[key]
+        if operands is None:
+            anchored = buffer is draft.anchor
+            done[key] = (
+                formula.add(Term("anchor", buffer.dtype)) if anchored else formula.read(arranged(buffer, read.region))
+            )
+            return done[key]
+        assert isinstance(buffer, Map | p.Reduce)
+        if buffer.op == "gather":
+            done[key] = formula.read(arranged(operands[0].buffer, operands[0].region), express(operands[1]))
+        elif isinstance(buffer, p.Reduce):
+            done[key] = formula.add(Term("reduce", buffer.dtype, (express(operands[0]),), buffer.op))
+        else:
+            detail = buffer.origin if buffer.op == "check_index" else None
+            done[key] = formula.add(Term(buffer.op, buffer.dtype, tuple(map(express, operands)), detail))
+        members[buffer] = None
+        return done[key]
+
+    express(draft.reads[0])
+    inner = (
+        0 if draft.inner is None else next(n for n in range(1, len(shape) + 1) if product(shape[-n:]) == draft.inner)
+    )
+    origins = list(dict.fromkeys(buffer.origin for buffer in members or [draft.target] if buffer.origin))
+    flops = total(buffer.flops for buffer in members)
+    return Group(draft.anchor, formula, arranged(draft.target, draft.write), inner, flops, origins)

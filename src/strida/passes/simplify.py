@@ -1,0 +1,118 @@
+"""Common subexpressions, arithmetic identities, and the activations that exporters spell out."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from strida.ir.dtypes import is_float
+from strida.ir.primitives import Raster, in_order
+from strida.ir.regions import Region, compose
+from strida.ir.tensor import COMPARISONS, Buffer, Constant, Map, Tensor, apply
+from strida.passes.rewrite import attributes, count_uses, made_by, rewrite, scalar_of
+
+_SMALL_CONSTANT = 256  # bytes
+_STEPS = COMPARISONS | {"floor", "ceil", "round", "trunc", "rem", "cast", "bitcast"}
+
+
+def share_duplicates(results: Sequence[Tensor]) -> list[Tensor]:
+    seen: dict[Any, Buffer] = {}
+
+    def rule(buffer: Buffer) -> Tensor | None:
+        if isinstance(buffer, Constant) and buffer.array.nbytes <= _SMALL_CONSTANT:
+            key: Any = buffer.dtype, buffer.shape, buffer.array.tobytes()
+        elif buffer.pure and buffer.operands:
+            key = attributes(buffer), buffer.operands, buffer.constant or buffer.scope
+        else:
+            return None
+        first = seen.setdefault(key, buffer)
+        return None if first is buffer else first.tensor
+
+    return rewrite(results, rule)
+
+
+def simplify(results: Sequence[Tensor]) -> list[Tensor]:
+    uses, exact = count_uses(results), _feeding_steps(results)
+
+    def rule(buffer: Buffer) -> Tensor | None:
+        if buffer.constant:
+            return None
+        if isinstance(buffer, Raster):
+            _flatten_raster(buffer, uses)
+        if not isinstance(buffer, Map) or len(buffer.operands) != 2:
+            return None
+        if buffer.op in ("add", "mul") and buffer.operands[0].buffer.constant:
+            buffer.operands = buffer.operands[::-1]  # later rules look for a constant on the right only
+        x, number = buffer.operands[0], scalar_of(buffer.operands[1])
+        if (buffer.op, number) in (("add", 0), ("sub", 0), ("mul", 1), ("div", 1)) and not _is_signed_zero(buffer):
+            return x
+        if not is_float(buffer.dtype):
+            return None
+        if buffer.op == "div" and number and 1e-30 < abs(number) < 1e30:
+            # The reciprocal can move the last bit, which matters only just before a step such as rounding.
+            return x * (1 / number) if buffer not in exact or math.frexp(number)[0] == 0.5 else None
+        return _gelu(buffer.tensor) if buffer.op == "mul" else None
+
+    return rewrite(results, rule, uses)
+
+
+def _is_signed_zero(buffer: Map) -> bool:
+    """Adding 0.0 is how a model turns -0.0 into 0.0."""
+    return buffer.op == "add" and is_float(buffer.dtype)
+
+
+def _feeding_steps(results: Sequence[Tensor]) -> set[Buffer]:
+    """The buffers from which elementwise operations lead to one that is not continuous."""
+    exact: set[Buffer] = set()
+    for buffer in reversed(in_order(x.buffer for x in results)):
+        if isinstance(buffer, Map) and (buffer.op in _STEPS or buffer in exact):
+            exact.update(x.buffer for x in buffer.operands)
+    return exact
+
+
+def _factors(x: Tensor, depth: int = 3) -> tuple[list[Tensor], float]:
+    """`x` as a product of tensors and one number."""
+    if (number := scalar_of(x)) is not None:
+        return [], number
+    if depth and (parts := made_by(x, "mul")):
+        (left, a), (right, b) = (_factors(part, depth - 1) for part in parts)
+        return left + right, a * b
+    if depth and (parts := made_by(x, "div")) and (number := scalar_of(parts[1])):
+        tensors, scale = _factors(parts[0], depth - 1)
+        return tensors, scale / number
+    return [x], 1.0
+
+
+def _gelu(product: Tensor) -> Tensor | None:
+    """Finds `x * (1 + erf(x / sqrt(2))) / 2`, and the same with tanh, in any order of the factors."""
+    tensors, scale = _factors(product)
+    if len(tensors) != 2 or scale != 0.5:
+        return None
+    for x, gate in (tensors, tensors[::-1]):
+        if not (terms := made_by(gate, "add")) or scalar_of(terms[1]) != 1:
+            continue
+        if inside := made_by(terms[0], "tanh"):
+            return x * apply("sigmoid", inside[0] * 2)
+        if inside := made_by(terms[0], "erf"):
+            argument, slope = _factors(inside[0], 1)
+            if argument == [x] and math.isclose(slope, math.sqrt(0.5), rel_tol=1e-6):
+                return apply("gelu", x)
+    return None
+
+
+def _flatten_raster(raster: Raster, uses: Counter[Buffer]) -> None:
+    """Lets the parts of a raster inside another, such as a padded concat, go straight to their final place."""
+    parts: list[tuple[Tensor, Region]] = []
+    for source, target in zip(raster.operands, raster.targets, strict=True):
+        inner, moved = source.buffer, []
+        nested = isinstance(inner, Raster) and uses[inner] == 1 and inner.scope is raster.scope and not inner.constant
+        if nested and isinstance(inner, Raster) and (back := source.region.inverse(inner.size)):
+            place = compose(back, target)
+            for part, region in zip(inner.operands, inner.targets, strict=True):
+                final = place and compose(region, place)
+                moved.append((part, final and final.reshaped(part.shape)))
+        whole = [(part, region) for part, region in moved if region]
+        parts += whole if moved and len(whole) == len(moved) else [(source, target)]
+    raster.operands, raster.targets = tuple(part for part, _ in parts), tuple(region for _, region in parts)
