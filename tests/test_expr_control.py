@@ -61,7 +61,7 @@ def test_values_that_grow_and_swap():
     def body(items, a, b):
         return E.concat([items, a[None]]), b, a + b
 
-    items, _, _ = E.while_loop(lambda items, a, b: items.shape[0] * E.const(1) < n, body, (E.zeros(0, "int64"), 0, 1))
+    items, _, _ = E.while_loop(lambda items, a, b: items.shape[0] < n, body, (E.zeros(0, "int64"), 0, 1))
     check_built({"items": items}, *calls("n", "int64", (6, [0, 1, 1, 2, 3, 5]), (0, []), (1, [0])))
 
 

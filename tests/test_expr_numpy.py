@@ -133,7 +133,7 @@ def test_shape_functions():
             *(*m.split(x, 2, 1), *m.split(x, [1, 3], -1), m.tile(x, 2), m.tile(x[0, 0], (a, 2))),
             *(m.pad(x, 1), m.pad(x, (0, b), constant_values=2), m.pad(x, [(1, 0), (0, 0), (2, 1)], "reflect")),
             *(m.broadcast_to(x[0, 0], (2, a, 5)), m.zeros((a, 2), "int32"), m.full(b, 7), m.arange(1, c, 2)),
-            *(x / c, x.sum(0) * (1 / a), x[: a - 1], x[:, -(b // 2) :], x[a - 1]),
+            *(x / c, x.sum(0) * (1 / a), x[: a - 1], x[:, -(b // 2) :], x[a - 1], x * c**-0.5, m.where(a > b, x, -x)),
         ]
 
     like_numpy(function, X)
@@ -148,6 +148,7 @@ def test_shapes_are_known_at_once():
     assert E.concat([x, x[:, -1:]], 1).shape == ("batch", "time+1", 8)
     assert (x + random(7, 1)).shape == ("batch", 7, 8)
     assert other.reshape(-1, 11 * 13).shape[1] == 143
+    assert x.squeeze(0).shape == ("time", 8)
     assert x.reshape(3, 40).shape == (3, 40)
     assert (x.T @ other).ndim == 3
     for unknown in (x[:5], x[x > 0], x[0] + other):

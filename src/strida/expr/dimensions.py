@@ -20,9 +20,11 @@ from strida.ops.library.casting import type_number
 Dim: TypeAlias = "int | OpenSize | Expr"
 Dims: TypeAlias = "Sequence[Dim] | Array"
 
+_ON_SIZES = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod)
+
 
 def _arithmetic(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[Any, Any], Any]:
-    """Whole numbers and sizes give a size again. Anything else gives an expression."""
+    """Integer arithmetic on whole numbers and sizes gives a size again. Anything else gives an expression."""
 
     def method(self: OpenSize, other: Any) -> Any:
         def combine(own: Any, theirs: Any) -> Any:
@@ -30,7 +32,7 @@ def _arithmetic(function: Callable[[Any, Any], Any], reflected: bool = False) ->
 
         if isinstance(other, Expr) or (isinstance(other, str) and not isinstance(other, OpenSize)):
             return NotImplemented
-        if function is operator.truediv or not isinstance(other, int | np.integer | OpenSize):
+        if function not in _ON_SIZES or not isinstance(other, int | np.integer | OpenSize):
             return combine(self._scalar(), other)
         size = combine(self._size, other._size if isinstance(other, OpenSize) else int(other))
         return size if isinstance(size, int) else OpenSize(size, lambda: combine(self._scalar(), other))
@@ -56,6 +58,12 @@ class OpenSize(str):
     __mod__, __rmod__ = _arithmetic(operator.mod), _arithmetic(operator.mod, reflected=True)
     __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv), _arithmetic(operator.floordiv, reflected=True)
     __truediv__, __rtruediv__ = _arithmetic(operator.truediv), _arithmetic(operator.truediv, reflected=True)
+    __pow__, __rpow__ = _arithmetic(operator.pow), _arithmetic(operator.pow, reflected=True)
+    __lt__, __gt__ = _arithmetic(operator.lt), _arithmetic(operator.gt)
+    __le__, __ge__ = _arithmetic(operator.le), _arithmetic(operator.ge)
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)  # a copy is only the name
 
     def __neg__(self) -> Any:
         return self * -1

@@ -6,6 +6,7 @@ values are made up, changed when they cause a mismatch, and changed again to see
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -126,9 +127,16 @@ class _Trials:
         errors = []
         for values in self._candidates():
             try:
-                return values, self.run(values)
+                results = self.run(values)
             except StridaError as error:
                 errors.append(error)
+                continue
+            # A 1 would show in the results as a fixed size, so only those that are needed stay.
+            for name in [name for name, value in values.items() if value == 1]:
+                with contextlib.suppress(StridaError):
+                    results = self.run(values | {name: _MADE_UP})
+                    values[name] = _MADE_UP
+            return values, results
         raise errors[0]
 
     def _candidates(self) -> Iterator[dict[str, int]]:
