@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from strida import passes
 from strida.backends.cpu import attention, gemm, jit, loops, sequential, stencil
-from strida.backends.cpu.assembler import assemble
+from strida.backends.cpu.assembler import Assembly, assemble
 from strida.backends.cpu.kernel import Call, Kernel
 from strida.backends.cpu.pool import Pool
 from strida.backends.cpu.program import CpuProgram, Machine
 from strida.backends.cpu.select import select
 from strida.backends.cpu.target import Target, native_target
 from strida.backends.interface import Run, StepInfo
+from strida.ir.dtypes import Array
 from strida.ir.primitives import Input, Scan, Scatter, Sort
 from strida.ir.sizes import total
-from strida.ir.tensor import Tensor
+from strida.ir.tensor import Buffer, Tensor
 from strida.kernel.llvm import emit
 from strida.passes.constants import ConstantStore
 from strida.passes.fusion import fuse
@@ -35,6 +36,28 @@ _TEMPLATES: dict[type, Callable[[Kernel, Group], str]] = {
 }
 
 
+class Draft:
+    """A program's kernels and the constants that they read. Nothing is loaded, so the target may be any processor."""
+
+    def __init__(
+        self, inputs: Sequence[Input], outputs: Sequence[Tensor], target: Target, poll: Callable[[], None]
+    ) -> None:
+        self.inputs = inputs
+        self.steps, self.results = fuse(select(passes.optimise(outputs), target))
+        self.calls: dict[Group, Call] = {}
+        for group in groups_in(self.steps):
+            poll()
+            self.calls[group] = _generate(group, target)
+        self.functions = [call.function for call in self.calls.values()]
+        tensors = (x for call in self.calls.values() for x in call.arguments if isinstance(x, Tensor))
+        self.constants = list(dict.fromkeys(x.buffer for x in tensors if x.buffer.constant))
+
+    def assemble(self, folded: Mapping[Buffer, tuple[str, Array]]) -> Assembly:
+        """`folded` is what a ConstantStore made of `constants`."""
+        arena = plan_arena(self.steps, set(self.results))
+        return assemble(self.steps, self.calls, [*self.inputs, *self.results], arena, lambda buffer: folded[buffer][0])
+
+
 class CpuBackend:
     def __init__(self, pool: Pool) -> None:
         self.machine = Machine(native_target(), pool, [])
@@ -42,22 +65,16 @@ class CpuBackend:
 
     def compile(self, inputs: Sequence[Input], outputs: Sequence[Tensor], run: Run) -> CpuProgram:
         target = self.machine.target
-        steps, results = fuse(select(passes.optimise(outputs), target))
-        calls = {}
-        for group in groups_in(steps):
-            run.poll()
-            calls[group] = _generate(group, target)
-        tensors = (x for call in calls.values() for x in call.arguments if isinstance(x, Tensor))
+        draft = Draft(inputs, outputs, target, run.poll)
         # NumPy and LLVM both release the GIL, so weights are packed while the code compiles.
         with ThreadPoolExecutor(1) as packer:
-            folding = packer.submit(self.constants.fold, {x.buffer: 0 for x in tensors if x.buffer.constant}, run.poll)
-            libraries, compiled = jit.load((call.function for call in calls.values()), target)
+            folding = packer.submit(self.constants.fold, draft.constants, run.poll)
+            libraries, compiled = jit.load(draft.functions, target)
         folded = folding.result()
         run.kernels_compiled += compiled
-        arena = plan_arena(steps, set(results))
-        assembly = assemble(steps, calls, [*inputs, *results], arena, lambda buffer: folded[buffer][0])
+        assembly = draft.assemble(folded)
         shapes = [(x.dtype, x.shape) for x in outputs]
-        infos = [_describe(group, call) for group, call in calls.items()]
+        infos = [_describe(group, call) for group, call in draft.calls.items()]
         return CpuProgram(self.machine, assembly, shapes, libraries, dict(folded.values()), infos)
 
 
