@@ -1,6 +1,7 @@
 """Strida compiles neural networks to native code for the machine it runs on.
 
-The public interface is the names below and `strida.expr`. Every other module may change between releases.
+The public interface is the names below, `strida.expr` and `strida.vision`.
+Every other module may change between releases.
 """
 
 import importlib
@@ -13,14 +14,14 @@ from strida.runtime.devices import Runtime
 from strida.runtime.model import Model
 
 if TYPE_CHECKING:
-    from strida import expr
+    from strida import expr, vision
 else:
 
     def __getattr__(name: str) -> ModuleType:
-        """Imports `expr` on first use, so that programs which only load models start sooner."""
-        if name != "expr":
+        """Imports `expr` and `vision` on first use, so that programs which only load models start sooner."""
+        if name not in ("expr", "vision"):
             raise AttributeError(f"module 'strida' has no attribute {name!r}")
-        return importlib.import_module("strida.expr")
+        return importlib.import_module(f"strida.{name}")
 
 
 __version__ = "0.1.0"
@@ -38,4 +39,5 @@ __all__ = [
     "build",
     "expr",
     "load",
+    "vision",
 ]

@@ -1,0 +1,141 @@
+"""Full int8: layers read 8-bit activations and weights, each through a DequantizeLinear."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from strida.ir.dtypes import FLOAT32, Array
+from strida.ir.graph import Node
+from strida.tools.quantization.calibration import Grid, calibrate
+from strida.tools.quantization.editor import Editor, is_standard
+from strida.tools.quantization.weights import add_int8, channel_scales, layer_axes
+
+_CLAMPS = ("Relu", "Clip")
+_COMBINING = ("Add", "Concat", "AveragePool", "GlobalAveragePool")
+_SELECTING = ("MaxPool", "Flatten", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Identity")  # make no new values
+_LARGEST_BIAS = 2**30  # leaves half of an int32 accumulator for the products
+
+
+class _Layer(NamedTuple):
+    node: Node
+    weight: Array
+    axis: int  # of the weight's output channels
+    bias: tuple[Node, int] | None  # the input that takes it: the layer's own, or that of an Add after a MatMul
+
+
+def quantize_activations(editor: Editor, samples: Sequence[Mapping[str, Any]]) -> int:
+    """Returns the number of layers that now compute in integers."""
+    readers = editor.readers()
+    layers = [layer for node in editor.graph.nodes if (layer := _as_layer(editor, node, readers))]
+    if not layers:
+        return 0
+    nodes = _integer_nodes(editor, layers)
+    names = list(dict.fromkeys(name for node in nodes for name in _activations(node)))
+    grids = calibrate(editor.graph, names, samples)
+    for node in nodes:
+        if node.op in _SELECTING and node.outputs[0] in grids:
+            grids[node.outputs[0]] = grids[node.inputs[0]]
+    _quantize_layers(editor, layers, grids)
+
+    makers = {name: node for node in editor.graph.nodes for name in node.outputs}
+    rounded = {
+        name: _add_pair(editor, name, _unclamped(editor, name, makers, grids[name]), grids[name]) for name in names
+    }
+    for node in nodes:
+        node.inputs[: len(_activations(node))] = [rounded[name] for name in _activations(node)]
+    return len(layers)
+
+
+def _as_layer(editor: Editor, node: Node, readers: Mapping[str, list[Node | None]]) -> _Layer | None:
+    if not is_standard(node, "Conv", "MatMul", "Gemm") or node.inputs[0] in editor.graph.initializers:
+        return None
+    weight, scaled = editor.weight(node.inputs[1]), any(node.attributes.get(key, 1) != 1 for key in ("alpha", "beta"))
+    if weight is None or scaled or not weight.size or not np.isfinite(weight).all():
+        return None
+    if (axes := layer_axes(node, 1, weight.ndim)) is None:
+        return None
+    places = [(node, 2)] if any(node.inputs[2:]) else []
+    if node.op == "MatMul" and len(after := readers[node.outputs[0]]) == 1 and (add := after[0]) is not None:
+        places = [(add, 0), (add, 1)] if is_standard(add, "Add") else []
+    for owner, position in places:
+        bias = editor.weight(owner.inputs[position])
+        if bias is not None and bias.shape == (weight.shape[axes[0]],) and np.isfinite(bias).all():
+            return _Layer(node, weight, axes[0], (owner, position))
+    return _Layer(node, weight, axes[0], None)
+
+
+def _activations(node: Node) -> list[str]:
+    """The inputs that an integer node reads as 8-bit codes. They come first."""
+    return node.inputs[:] if node.op in ("Add", "Concat") else node.inputs[:1]
+
+
+def _integer_nodes(editor: Editor, layers: Sequence[_Layer]) -> list[Node]:
+    """The layers, and the sums, pools and reshapes that lie wholly between layers, in the graph's order.
+
+    Rounding anywhere else would cost accuracy and gain nothing, as the next node needs floats anyway.
+    """
+    layer_outputs = {layer.node.outputs[0] for layer in layers}
+    from_layers = layer_outputs | {layer.bias[0].outputs[0] for layer in layers if layer.bias}
+    links = []
+    for node in editor.graph.nodes:
+        passes = is_standard(node, *_CLAMPS, *_COMBINING, *_SELECTING) and not any(node.outputs[1:])
+        if passes and from_layers.issuperset(_activations(node)):
+            from_layers.add(node.outputs[0])
+            links.append(node)
+    wanted, chosen = {layer.node.inputs[0] for layer in layers}, set(layer_outputs)
+    for node in reversed(links):
+        if node.outputs[0] in wanted:
+            wanted.update(_activations(node))
+            if node.op not in _CLAMPS:
+                chosen.add(node.outputs[0])
+    return [node for node in editor.graph.nodes if not chosen.isdisjoint(node.outputs)]
+
+
+def _quantize_layers(editor: Editor, layers: Sequence[_Layer], grids: Mapping[str, Grid]) -> None:
+    graph = editor.graph
+    made: dict[tuple[str, int, bytes], str] = {}  # so that layers which shared a weight still do
+    for node, weight, axis, bias in layers:
+        scales, input_scale = channel_scales(weight, axis), np.float32(grids[node.inputs[0]].scale)
+        # The product of the two scales must be a normal float, even in a channel of zeros.
+        scales = np.maximum(scales, np.float32(1e-30) / input_scale)
+        if bias:
+            owner, position = bias
+            values = graph.initializers[owner.inputs[position]]
+            # A channel whose weights are next to nothing would need a bias beyond int32.
+            scales = np.maximum(scales, np.abs(values) / input_scale / _LARGEST_BIAS)
+            codes = np.rint(values / (scales * input_scale)).astype(np.int32)
+            name = editor.names.fresh(f"{owner.inputs[position]}_int32")
+            owner.inputs[position] = editor.add(graph, "DequantizeLinear", [codes, scales * input_scale], name, axis=0)
+        if (key := (node.inputs[1], axis, scales.tobytes())) not in made:
+            made[key] = editor.names.fresh(f"{node.inputs[1]}_int8")
+            add_int8(editor, graph, made[key], weight, axis, scales)
+        node.inputs[1] = made[key]
+
+
+def _unclamped(editor: Editor, name: str, makers: Mapping[str, Node], grid: Grid) -> str:
+    """The tensor before any Relu or Clip whose work the saturation of QuantizeLinear does as well."""
+    while (node := makers.get(name)) and is_standard(node, *_CLAMPS):
+        bounds = [0, math.inf] if node.op == "Relu" else [-math.inf, math.inf]
+        for side, key in enumerate(("min", "max")):
+            bounds[side] = node.attributes.get(key, bounds[side])  # before opset 11
+            if any(given := node.inputs[side + 1 : side + 2]):
+                if (bound := editor.weight(given[0])) is None:
+                    return name
+                bounds[side] = bound.item()
+        if not grid.lies_within(*bounds):
+            break
+        name = node.inputs[0]
+    return name
+
+
+def _add_pair(editor: Editor, stem: str, source: str, grid: Grid) -> str:
+    """Adds a QuantizeLinear and a DequantizeLinear, and returns the name of the rounded tensor."""
+    graph, fresh = editor.graph, editor.names.fresh
+    scale = editor.constant(graph, f"{stem}_scale", np.array(grid.scale, FLOAT32))
+    zero = editor.constant(graph, f"{stem}_zero", np.array(grid.zero, np.uint8))
+    codes = editor.add(graph, "QuantizeLinear", [source, scale, zero], fresh(f"{stem}_codes"))
+    return editor.add(graph, "DequantizeLinear", [codes, scale, zero], fresh(f"{stem}_rounded"))
