@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from strida.errors import LimitError, Stopped
 from strida.ir.dtypes import Array
@@ -22,6 +23,8 @@ class StepInfo(NamedTuple):
     flops: Size
     bytes_moved: Size
     source: str
+    feeders: tuple[int, ...] = ()  # the steps of the same program that write what it reads, by position
+    live_bytes: Size = 0  # of the intermediate results and outputs that exist while it runs
 
 
 # Hears of each step that has run: the symbols' values, when it began, and its seconds.
@@ -51,6 +54,14 @@ class Run:
             raise Stopped("the run was cancelled")
         if self.timeout is not None and time.perf_counter() - self.started > self.timeout:
             raise Stopped(f"the run took longer than its timeout of {self.timeout} s")
+
+    @contextmanager
+    def span(self, kind: Literal["host", "call"], label: str) -> Iterator[None]:
+        """Tells the observer of a host step or a subgraph's call, after any steps inside it."""
+        started = time.perf_counter()
+        yield
+        if self.observer is not None:
+            self.observer(StepInfo(kind, (), (label,), 0, 0, ""), {}, started, time.perf_counter() - started)
 
     def reserve(self, size: int) -> None:
         """Called before a plan takes `size` bytes of working memory."""

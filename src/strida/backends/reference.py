@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from strida.backends.interface import Launch, Run, StepInfo
+from strida.backends.dataflow import Accesses, with_dataflow
+from strida.backends.interface import Launch, Observer, Run, StepInfo
 from strida.ir.dtypes import Array
-from strida.ir.primitives import Input, in_order
-from strida.ir.sizes import evaluate
+from strida.ir.primitives import Branch, Input, Loop, in_order
+from strida.ir.sizes import evaluate, total
 from strida.ir.tensor import Buffer, Tensor
 from strida.reference import Evaluator
 
@@ -30,6 +33,8 @@ class ReferenceProgram:
         def launch(arrays: Sequence[Array], run: Run) -> list[Array]:
             run.reserve(memory)
             evaluator = Evaluator(values, dict(zip(self.inputs, arrays, strict=True)), run.poll)
+            if run.observer is not None:
+                evaluator.on_computed = functools.partial(self._report, run.observer, evaluator.values)
             results = [np.array(result, order="C") for result in evaluator.run(self.outputs)]
             run.flops += evaluator.flops
             return results
@@ -38,7 +43,25 @@ class ReferenceProgram:
 
     @property
     def steps(self) -> list[StepInfo]:
-        return [StepInfo(type(x).__name__.lower(), x.shape, (x.origin,), x.flops, 0, "") for x in self.buffers()]
+        return list(self._steps.values())
+
+    @functools.cached_property
+    def _steps(self) -> dict[Buffer, StepInfo]:
+        """Without branches and loops, whose time is that of the steps inside them."""
+        buffers = [buffer for buffer in self.buffers() if not isinstance(buffer, Branch | Loop)]
+        accesses = [Accesses([x.buffer for x in buffer.operands], buffer) for buffer in buffers]
+        return dict(zip(buffers, with_dataflow(list(map(_describe, buffers)), accesses), strict=True))
+
+    def _report(self, observer: Observer, values: Mapping[str, int], buffer: Buffer, started: float) -> None:
+        seconds = time.perf_counter() - started
+        if buffer in self._steps:
+            observer(self._steps[buffer], values, started, seconds)
+
+
+def _describe(buffer: Buffer) -> StepInfo:
+    moved = total(x.unbroadcast().size * x.dtype.itemsize for x in (*buffer.operands, buffer.tensor))
+    origins = (buffer.origin,) if buffer.origin else ()
+    return StepInfo(type(buffer).__name__.lower(), buffer.shape, origins, buffer.flops, moved, "")
 
 
 class ReferenceBackend:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -38,6 +39,7 @@ class Evaluator:
     ) -> None:
         self.values, self.arrays, self.poll = dict(values), dict(arrays), poll
         self.flops = 0
+        self.on_computed: Callable[[Buffer, float], None] | None = None  # also hears when the work began
         self.scopes: dict[Scope | None, list[Buffer]] = {}
         self.unread: Counter[Buffer] = Counter()
 
@@ -54,7 +56,10 @@ class Evaluator:
     def run_scope(self, scope: Scope | None) -> None:
         self.poll()
         for buffer in self.scopes.get(scope, []):
+            started = time.perf_counter()
             self.arrays[buffer] = np.asarray(self.compute(buffer), buffer.dtype, order="C")
+            if self.on_computed:
+                self.on_computed(buffer, started)
             self.flops += self.size(buffer.flops)
             self.poll()
             for x in buffer.operands if scope is None else ():  # a loop body may need its operands again

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import random
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from strida.backends.interface import Backend, Launch, Run
+from strida.backends.interface import Backend, Launch, Program, Run
 from strida.errors import ModelError
 from strida.ir.graph import TensorInfo
 from strida.ops import functions
@@ -116,6 +116,13 @@ class Executor:
             assert binding is not None, "a plan fits the call that it was made for"
             return binding
 
+    def programs(self) -> Iterator[Program]:
+        """Everything compiled so far, subgraphs included."""
+        for segment in list(self.segments.values()):
+            yield from (plan.program for plan in segment.plans if plan.program)
+        for inner in list(self.inner.values()):
+            yield from inner.programs()
+
     def fetch(self, name: str, values: dict[str, Any]) -> Any:
         if name in values:
             return values[name]
@@ -136,13 +143,14 @@ class Executor:
             captured = {name: values[name] for name in executor.captures if name in values}
             if self.tracer is None:
                 return executor.call(arguments, captured, run)
-            with self.tracer.calling(graph, attribute):
+            with self.tracer.calling(graph, attribute), run.span("call", f"{node.label} {attribute}"):
                 return executor.call(arguments, captured, run)
 
         if node.op in flow.STEPS:
             results = flow.STEPS[node.op](node, inputs, call)
         elif lowering_of(node) or host_step_of(node):
-            results = run_on_host(node, inputs)
+            with run.span("host", node.label):
+                results = run_on_host(node, inputs)
         else:
             infos = tuple(_info(x) if name else None for name, x in zip(node.inputs, inputs, strict=True))
             key = index, tuple(info and (info.kind, info.dtype, len(info.shape or ())) for info in infos)

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from strida.backends.interface import Run, Switch
+from strida.backends.interface import Observer, Run, Switch
 from strida.errors import InputError, LimitError, ModelError
 from strida.ir.graph import Graph, TensorInfo
 from strida.runtime.compiled import Compiled
@@ -49,6 +49,7 @@ class Model:
         self._state = State(compiled.initial_state)
         self._switch = Switch()
         self._last = _LastRun()
+        self._observer: Observer | None = None  # the profiler sets this on a clone
         self._output_names = [info.name for info in compiled.outputs]
 
     @property
@@ -66,6 +67,7 @@ class Model:
     def run(self, inputs: Mapping[str, Any], timeout: float | None = None) -> dict[str, Any]:
         """The outputs by name, in the model's order. They are the caller's to keep."""
         run = Run(self._switch, timeout, self._memory_limit)
+        run.observer = self._observer
         values = prepare(self._compiled.inputs, inputs)
         shapes = [getattr(value, "shape", None) for value in values.values()]
         if self._state:
@@ -91,7 +93,8 @@ class Model:
 
     def _execute(self, values: dict[str, Any], run: Run) -> list[Any]:
         compiled = self._compiled
-        executor = compiled.tracing_executor if _flow_logger.isEnabledFor(logging.DEBUG) else compiled.executor
+        tracing = run.observer is not None or _flow_logger.isEnabledFor(logging.DEBUG)
+        executor = compiled.tracing_executor if tracing else compiled.executor
         try:
             return _owned(executor.run(dict(values), run), set(map(id, values.values())))
         except MemoryError as error:

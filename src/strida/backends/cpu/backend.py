@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from strida import passes
-from strida.backends.cpu import attention, gemm, jit, loops, sequential, stencil
+from strida.backends.cpu import attention, gemm, jit, loops, sequential, stencil, winograd
 from strida.backends.cpu.assembler import Assembly, assemble
 from strida.backends.cpu.kernel import Call, Kernel
 from strida.backends.cpu.pool import Pool
 from strida.backends.cpu.program import CpuProgram, Machine
 from strida.backends.cpu.select import select
 from strida.backends.cpu.target import Target, native_target
+from strida.backends.dataflow import Accesses, with_dataflow
 from strida.backends.interface import Run, StepInfo
 from strida.ir.dtypes import Array
 from strida.ir.primitives import Input, Scan, Scatter, Sort
@@ -22,12 +24,13 @@ from strida.kernel.llvm import emit
 from strida.passes.constants import ConstantStore
 from strida.passes.fusion import fuse
 from strida.passes.memory import plan_arena
-from strida.passes.schedule import Group, groups_in
+from strida.passes.schedule import Group, groups_in, storage_of
 
 # By the type of the anchor. Each writes a kernel and says what kind it made.
 _TEMPLATES: dict[type, Callable[[Kernel, Group], str]] = {
     type(None): loops.loop_nest,
     gemm.Gemm: gemm.gemm,
+    winograd.Winograd: winograd.winograd,
     stencil.Stencil: stencil.stencil,
     attention.TiledAttention: attention.attention,
     Scan: sequential.scan,
@@ -59,8 +62,8 @@ class Draft:
 
 
 class CpuBackend:
-    def __init__(self, pool: Pool) -> None:
-        self.machine = Machine(native_target(), pool, [])
+    def __init__(self, pool: Pool, precision: str) -> None:
+        self.machine = Machine(replace(native_target(), allows_bfloat16=precision == "bf16"), pool, [])
         self.constants = ConstantStore()
 
     def compile(self, inputs: Sequence[Input], outputs: Sequence[Tensor], run: Run) -> CpuProgram:
@@ -75,13 +78,19 @@ class CpuBackend:
         assembly = draft.assemble(folded)
         shapes = [(x.dtype, x.shape) for x in outputs]
         infos = [_describe(group, call) for group, call in draft.calls.items()]
+        infos = with_dataflow(infos, [_accesses(group) for group in draft.calls])
         return CpuProgram(self.machine, assembly, shapes, libraries, dict(folded.values()), infos)
 
 
 def _generate(group: Group, target: Target) -> Call:
     k = Kernel(target)
     kind = _TEMPLATES[type(group.anchor)](k, group)
-    return Call(emit(k, kind), k.arguments, k.task_count, k.scratch_bytes)
+    return Call(emit(k, kind), k.arguments, k.task_count, k.most_parts, k.scratch_bytes)
+
+
+def _accesses(group: Group) -> Accesses:
+    *reads, write = (storage_of(x.buffer) for x in group.tensors)
+    return Accesses(reads, write)
 
 
 def _describe(group: Group, call: Call) -> StepInfo:
