@@ -14,6 +14,9 @@ OPSET = 23  # the ONNX version that translated and hand-built graphs speak
 # node's inputs; `cond` gives one boolean and `body` the next values. Saving turns it into ONNX's Loop.
 OWN_DOMAIN = "strida"
 
+# The metadata entry that holds the file's own value for each input size that was opened, as a JSON object.
+SIZE_HINTS_KEY = "strida.size_hints"
+
 
 @dataclass(frozen=True)
 class TensorInfo:

@@ -18,10 +18,14 @@ def check_supported(graph: Graph) -> None:
         f"{node.domain + '.' if node.domain else ''}{node.op} (opset {node.opset})"
         for part in graph.walk()
         for node in part.nodes
-        if not (lowering_of(node) or host_step_of(node) or _schema(node))
+        if not is_supported(node)
     }
     if missing:
         raise UnsupportedError(f"the model needs operators that Strida lacks: {', '.join(sorted(missing))}")
+
+
+def is_supported(node: Node) -> bool:
+    return bool(lowering_of(node) or host_step_of(node) or _schema(node))
 
 
 def _schema(node: Node) -> OpSchema | None:

@@ -16,14 +16,11 @@ from strida.formats.mnn.registry import TRANSLATORS, item, operator_name
 from strida.formats.mnn.schema import Layout
 from strida.formats.mnn.scope import Model, Scope
 from strida.formats.mnn.weights import runtime_dtype
-from strida.ir.graph import Graph, TensorInfo
+from strida.ir.graph import SIZE_HINTS_KEY, Graph, TensorInfo
 from strida.ir.graph_builder import GraphBuilder, Names
 
 # MNN's names. Importing the modules above has filled the table.
 SUPPORTED_OPERATORS = frozenset(TRANSLATORS) | {"Input"}
-
-# The metadata entry that holds the file's own value for each input size that was opened, as a JSON object.
-SIZE_HINTS_KEY = "strida.size_hints"
 
 _STATIC_USAGE = 2
 _MOST_PICTURE_CHANNELS = 4
