@@ -216,7 +216,7 @@ def _offsets(indices: Mapping[int, Tensor], strides: Sequence[Size]) -> Tensor:
 
 
 def _product_type(a: Tensor, b: Tensor) -> DType:
-    if all(is_integer(x.dtype) and x.dtype.itemsize == 1 for x in (a, b)):
+    if is_integer(a.dtype) and is_integer(b.dtype) and a.dtype.itemsize == 1 and b.dtype.itemsize <= 2:
         return INT32
     if a.dtype != b.dtype:
         raise ModelError(f"the operands differ in type: {a.dtype} and {b.dtype}")

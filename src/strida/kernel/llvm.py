@@ -45,6 +45,8 @@ def module(functions: Sequence[Function], attributes: str) -> str:
 
 
 def _scalar(type: Type) -> str:
+    if type.kind == "bf":
+        return "bfloat"
     if type.kind == "f":
         return {16: "half", 32: "float", 64: "double"}[type.bits]
     return "ptr" if type.kind == "p" else f"i{type.bits}"

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from strida.errors import ModelError
 from strida.ir import build
-from strida.ir.dtypes import INT8, INT32, UINT8
+from strida.ir.dtypes import INT8, INT16, INT32, UINT8
 from strida.ir.primitives import Window
 from strida.ir.sizes import Size
 from strida.ir.tensor import Tensor
@@ -52,19 +52,13 @@ def integer_conv(
     _check_codes(x, x_zero, w, w_zero)
     x_zero, w_zero = x_zero.unbroadcast().reshape(()), w_zero.unbroadcast()
     w, w_zero = _signed(w), _signed(w_zero)
+    if not _is_zero(w_zero):  # wider weights cost less than summing each window of the image
+        w = w.cast(INT16) - w_zero.cast(INT16).reshape((w_zero.size,) + (1,) * (w.rank - 1))
     y = build.conv(x, w, window, sizes, groups, x_zero)
-    if x.is_empty or y.is_empty:
+    if x.is_empty or y.is_empty or _is_zero(x_zero):
         return y
-    batch, outputs, ones = y.shape[0], y.shape[1], (1,) * len(sizes)
-    if not _is_zero(x_zero):
-        y = y - x_zero.cast(INT32) * build.reduce("add", w.cast(INT32), range(1, w.rank)).reshape((outputs, *ones))
-    if not _is_zero(w_zero):
-        grouped = (x.cast(INT32) - x_zero.cast(INT32)).reshape((batch, groups, w.shape[1], *x.shape[2:]))
-        sums = build.pool("add", build.reduce("add", grouped, [2], keep=False), window, sizes)
-        if groups not in (1, outputs):
-            sums = build.take(sums, build.arange(outputs) / (outputs // groups), 1)
-        y = y - w_zero.cast(INT32).reshape((w_zero.size, *ones)).broadcast((outputs, *ones)) * sums
-    return y
+    sums = build.reduce("add", w.cast(INT32), range(1, w.rank))
+    return y - x_zero.cast(INT32) * sums.reshape((y.shape[1],) + (1,) * len(sizes))
 
 
 def _check_codes(x: Tensor, x_zero: Tensor, w: Tensor, w_zero: Tensor) -> None:

@@ -74,11 +74,7 @@ def unpacking(weights: Tensor) -> Formula | None:
     regions = [region for x in formula.reads if (region := x.region.reshaped(shape))]
     if shape[: weights.rank - 2] != weights.shape[:-2] or shape[-1:] != weights.shape[-1:] or len(shape) < weights.rank:
         return None
-    # Reordered as the kernel walks them, the codes stay as small as they were.
-    formula.reads = [
-        Tensor(x.buffer, region).unbroadcast().copy().broadcast(shape)
-        for x, region in zip(formula.reads, regions, strict=True)
-    ]
+    formula.reads = [Tensor(x.buffer, region) for x, region in zip(formula.reads, regions, strict=True)]
     return formula
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from strida.backends.interface import Backend
-from strida.errors import DeviceError, InputError, UnsupportedError
+from strida.errors import DeviceError, InputError
 
 DEVICES = ("cpu", "reference", "auto", "cuda", "opencl", "vulkan", "metal")
 PRECISIONS = ("fp32", "fp16", "bf16")
@@ -40,12 +40,10 @@ class Runtime:
         """A back end for one model. It holds that model's packed weights."""
         if precision not in PRECISIONS:
             raise InputError(f"there is no precision {precision!r}; choose from {', '.join(PRECISIONS)}")
-        if precision != "fp32":
-            raise UnsupportedError(f"the {self.device} device computes in fp32 only")
         if self.device == "reference":
             from strida.backends.reference import ReferenceBackend
 
             return ReferenceBackend()
         from strida.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(self._pool)
+        return CpuBackend(self._pool, precision)

@@ -14,11 +14,12 @@ from strida.backends.cpu.point import Epilogue, Point
 from strida.backends.cpu.tile import Tile
 from strida.ir.primitives import Window
 from strida.ir.sizes import Shape, Size, ceil_div, hint, product, round_up
-from strida.kernel.ir import U8, U64, Index, Value
+from strida.kernel.ir import U64, Index, Value
 from strida.passes.formula import Formula, Term
 from strida.passes.schedule import Anchor, Group
 
 _FEWEST_TILES, _MOST_TILES = 4, 40  # in a block of rows
+_SMALL_WEIGHTS = 32 << 10  # bytes that are not worth prefetching
 
 
 @dataclass(eq=False, repr=False)
@@ -27,7 +28,7 @@ class Gemm(Anchor):
 
     The left is [batch..., rows..., taps..., depth] with a contiguous depth. With a `window`, it is instead an image
     [batch..., N, spatial..., depth]. The right is packed as [batch..., panels, taps * depth * tile.columns], unless
-    there is an `unpack` formula: then its reads take its place, as [batch..., depth..., columns].
+    there is an `unpack` formula: then its reads take its place, as [batch..., panels, depth..., tile.columns].
     """
 
     tile: Tile
@@ -53,6 +54,8 @@ class _Gemm:
         self.taps = product(op.window.kernel if op.window else (size for size, _ in self.tap_axes))
         self.depth = self.left.shape[-1] // self.tile.packing
         self.panel_words = self.taps * self.depth * self.tile.columns
+        self.weight_bytes = hint(self.taps * self.depth * self.columns) * self.tile.word.bits // 8
+        self.streams = op.unpack is None and self.weight_bytes > _SMALL_WEIGHTS
         self.block = self.rows_per_block()
         self.table = k.scratch(self.tile.word.pointer, self.block * self.taps)
         self.sums = k.array(self.tile.word, self.tile.rows * self.tile.columns)
@@ -63,12 +66,10 @@ class _Gemm:
         If the panels stay there too, short blocks are better, as they finish each row of the result while it is near.
         """
         tile, cache = self.tile, self.tile.target.cache_bytes
-        word_bytes = tile.word.bits // 8
-        resident = hint(self.taps * self.depth * self.columns) * word_bytes <= cache // 4 and self.op.unpack is None
-        fitting = cache // 2 // (hint(self.depth) * min(hint(self.taps), 2) * word_bytes * tile.rows)
-        tiles = _FEWEST_TILES if resident else min(max(fitting, _FEWEST_TILES), _MOST_TILES)
-        if resident:
-            return tiles * tile.rows
+        if self.weight_bytes <= cache // 4 and self.op.unpack is None:
+            return _FEWEST_TILES * tile.rows
+        tile_bytes = hint(self.depth) * min(hint(self.taps), 2) * tile.word.bits // 8 * tile.rows  # taps overlap
+        tiles = min(max(cache // 2 // tile_bytes, _FEWEST_TILES), _MOST_TILES)
         return round_up(ceil_div(self.count, ceil_div(self.count, tiles * tile.rows)), tile.rows)
 
     def write(self) -> None:
@@ -80,7 +81,7 @@ class _Gemm:
             self.fill_table(batch, first, rows)
             for panel in k.range(first_panel, end_panel):
                 column = panel * tile.columns
-                weights = self.packed(batch, panel) if op.unpack is None else self.unpacked(batch, column)
+                weights = self.packed(batch, panel) if op.unpack is None else self.unpacked(batch, panel)
                 for width in self.panel_widths(column):
                     self.sweep(batch, first, rows, weights, column, width)
 
@@ -105,7 +106,7 @@ class _Gemm:
         flat_batch = k.offset(batch, [product(op.batch[axis + 1 :]) for axis in range(len(batch))])
         for start in k.range(0, rows, tile.rows):
             table = self.table + start * k.size(self.taps)
-            ahead = self.ahead(weights, start) if op.unpack is None else None
+            ahead = tile.prefetching(k, weights, self.taps * self.depth, start, self.block) if self.streams else None
             depth, taps = k.size(self.depth), k.size(self.taps)
             tile.multiply(k, (rows - start, self.count), table, weights, self.sums, depth, taps, ahead=ahead)
             for row in k.range(0, k.min(rows - start, tile.rows)):
@@ -122,36 +123,27 @@ class _Gemm:
                         (sums + offset).load()
                     )
 
-    def ahead(self, weights: Value, start: Value) -> tuple[Value, Index] | None:
-        """Each tile of a block prefetches its share of the next panel, so weights arrive at an even pace."""
-        k, tile = self.k, self.tile
-        row_bytes = tile.columns * tile.word.bits // 8
-        if hint(self.panel_words * ceil_div(self.columns, tile.columns)) * 4 < 32 << 10:
-            return None
-        step = ceil_div(row_bytes, self.block // tile.rows)
-        share = k.size(step * self.taps * self.depth)
-        return (weights + k.size(self.panel_words)).cast(U8.pointer) + start // tile.rows * share, k.size(step)
-
     def packed(self, batch: Sequence[Index], panel: Value) -> Value:
         k, right = self.k, self.op.operands[2]
         return (k.address(right) + k.offset([*batch, panel], right.region.strides[:-1])).cast(self.tile.word.pointer)
 
-    def unpacked(self, batch: Sequence[Index], column: Value) -> Value:
+    def unpacked(self, batch: Sequence[Index], number: Value) -> Value:
         """Builds one panel in scratch memory, from a matrix that is computed at run time or kept compressed."""
         k, op, tile = self.k, self.op, self.tile
         assert op.unpack is not None
         formula = Formula(list(op.unpack), list(op.operands[2:]))
         shape, panel = formula.reads[0].shape, k.scratch(tile.word, self.panel_words)
-        start = Point(k, formula, len(shape)).moved(dict(enumerate(batch)))
-        for width in self.panel_widths(column):
+        last, depth_axes = len(shape) - 1, range(len(batch) + 1, len(shape) - 1)
+        start = Point(k, formula, len(shape)).moved(dict(enumerate([*batch, number])))
+        for width in self.panel_widths(number * tile.columns):
             place = k.variable(panel)
-            for point in start.nest(range(len(batch), len(shape) - 1), shape):
+            for point in (start.widened(last, 0, width).hoist(depth_axes) if width else start).nest(depth_axes, shape):
                 if width != tile.columns:  # stale bits in the unused lanes could be slow subnormals
                     place.load().store(k.value(0, tile.word.wide(tile.columns)))
-                if width is not None:
-                    place.load().store(point.widened(len(shape) - 1, column, width).result().splat(width))
-                for offset in k.range(0, k.size(self.columns) - column) if width is None else ():
-                    (place.load() + offset).store(point.moved({len(shape) - 1: column + offset}).result())
+                if width:
+                    place.load().store(point.result().splat(width))
+                for offset in () if width else k.range(0, k.size(self.columns) - number * tile.columns):
+                    (place.load() + offset).store(point.moved({last: offset}).result())
                 place.store(place.load() + tile.columns)
         return panel
 

@@ -14,7 +14,7 @@ from strida.backends.cpu.target import Target
 from strida.ir.sizes import Size, product, round_up
 from strida.ir.tensor import Tensor
 from strida.kernel.elementwise import stored_type
-from strida.kernel.ir import F32, F64, I32, I64, U8, U64, Builder, Index, Type, Value
+from strida.kernel.ir import F32, I32, I64, U8, U64, Builder, Index, Type, Value
 from strida.kernel.llvm import Function
 from strida.passes.memory import ALIGNMENT
 
@@ -38,6 +38,7 @@ class Call(NamedTuple):
     function: Function
     arguments: list[Argument]
     tasks: Size
+    most_parts: Size  # into which one thread's share is worth splitting, so that others can take some
     scratch: Size  # bytes for each thread
 
 
@@ -47,6 +48,7 @@ class Kernel(Builder):
         self.target = target
         self.arguments: list[Argument] = []
         self.task_count: Size = 1
+        self.most_parts: Size = 8
         self.scratch_bytes: Size = 0
 
     def argument(self, argument: Argument, type: Type = I64) -> Value:
@@ -62,9 +64,12 @@ class Kernel(Builder):
         return self.argument(x, stored_type(x.dtype).pointer)
 
     def number(self, value: float, type: Type) -> Value:
-        """A float that differs from layer to layer is an argument too."""
-        if type not in (F32, F64) or value in (0, 0.5, 1, -1, 2, 3, 6):
+        """A number that is likely to differ from layer to layer is an argument too."""
+        if value in (0, 0.5, 1, -1, 2, 3, 6) or (type.kind != "f" and type.bits != 8):
             return self.value(value, type)
+        if type.kind != "f":  # a zero point
+            with self.at_entry():
+                return self.argument(int(value)).cast(type)
         (bits,) = struct.unpack("<q", struct.pack("<f4x" if type == F32 else "<d", value))
         with self.at_entry():
             return self.argument(bits).cast(I32 if type == F32 else I64).bitcast(type)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from strida.backends.cpu.tile import Tile
 from strida.ir import build, guards
 from strida.ir.primitives import Window
-from strida.ir.sizes import Size, round_up
+from strida.ir.sizes import Shape, Size, round_up
 from strida.ir.tensor import Iota, Operand, Tensor
 
 
@@ -16,7 +16,8 @@ def in_memory(x: Tensor) -> Tensor:
     return x.copy() if isinstance(x.buffer, Iota) else x
 
 
-def _extended(x: Tensor, axis: int, multiple: int, fill: Operand = 0) -> Tensor:
+def extended(x: Tensor, axis: int, multiple: int, fill: Operand = 0) -> Tensor:
+    """`x` padded at the end of `axis`, to a multiple of `multiple`."""
     after: list[Size] = [0] * x.rank
     after[axis] = round_up(x.shape[axis], multiple) - x.shape[axis]
     return build.pad(x, [0] * x.rank, after, fill)
@@ -26,7 +27,7 @@ def contiguous_rows(x: Tensor, multiple: int = 1, fill: Operand = 0) -> Tensor:
     """`x` with its last axis contiguous in memory, and padded to a multiple of `multiple`."""
     if x.shape[-1] != 1 and x.region.strides[-1] != 1:
         x = x.copy()
-    x = _extended(x, -1, multiple, fill)
+    x = extended(x, -1, multiple, fill)
     return x if x.shape[-1] == 1 or x.region.strides[-1] == 1 else x.copy()
 
 
@@ -35,12 +36,20 @@ def panels(right: Tensor, tile: Tile) -> Tensor:
     batch = right.shape[:-2]
     axes = right.region.axes
     right = right.view([(1 if stride == 0 else size, stride) for size, stride in axes[:-2]] + axes[-2:])
-    right = _extended(_extended(right, -2, tile.packing), -1, tile.columns)
+    right = extended(extended(right, -2, tile.packing), -1, tile.columns)
     *lead, depth, columns = right.shape
     split = right.reshape((*lead, depth // tile.packing, tile.packing, columns // tile.columns, tile.columns))
     packed = split.transpose([*range(len(lead)), -2, -4, -1, -3]).copy()
     shape = (columns // tile.columns, depth * tile.columns)
     return packed.reshape((*lead, *shape)).broadcast((*batch, *shape))
+
+
+def as_two_dimensional(image: Tensor, window: Window, shape: Shape) -> tuple[Tensor, Window, Shape]:
+    """A one-dimensional image, its window and the shape of its result, each given a height of 1."""
+    if len(window.kernel) == 2:
+        return image, window, shape
+    window = Window((1, *window.kernel), (1, *window.strides), (1, *window.dilations), (0, *window.before))
+    return image.unsqueeze(1), window, (shape[0], 1, *shape[1:])
 
 
 def padded_for(image: Tensor, window: Window, sizes: Sequence[Size], fill: Tensor) -> Tensor:

@@ -137,7 +137,8 @@ class CpuProgram:
         while True:
             self.machine.pool.wake(runner)
             started = time.perf_counter()
-            paused = runner.run(code, frame.address)
+            while (paused := runner.run(code, frame.address)) and words[Register.TASK]:  # a long kernel pauses
+                run.poll()
             seconds = time.perf_counter() - started
             if not paused or words[_FAILURE]:
                 return

@@ -27,7 +27,9 @@ class Op(enum.IntEnum):
     SWAP = enum.auto()  # a, b = b, a
     UNLESS_LESS = enum.auto()  # go to the target c unless a < b
     UNLESS_TRUE = enum.auto()  # go to the target c unless the byte at the address a is set
-    LAUNCH = enum.auto()  # the kernel at a, with b tasks, c work and d flops; a count and that many arguments follow
+    LAUNCH = (
+        enum.auto()
+    )  # the kernel at a, with b tasks, c work and d flops; then its most parts, a count, and arguments
     END = enum.auto()
 
 
@@ -73,8 +75,7 @@ MAX_ARGUMENTS = 2048
 # Work is counted roughly in floating-point operations, or about a twentieth of a nanosecond.
 WORTH_SHARING = 150_000
 _PART = 400_000  # of a kernel that a thread claims at once, if the kernel has that much
-_MOST_PARTS = 8
-_WINDOW = 100_000_000  # that each thread does between chances to pause
+_WINDOW = 400_000_000  # that each thread does between chances to pause
 _BETWEEN_CLOCKS = 5_000_000
 _PER_INSTRUCTION = 200
 _SPINS = 256  # before a waiting thread offers its core to others
@@ -240,9 +241,9 @@ class _Interpreter:
             case Op.UNLESS_TRUE:
                 self.position.store(k.select(get(a).cast(U8.pointer).load().ne(0), self.position.load(), c))
             case Op.LAUNCH:
-                self.launch(at + INSTRUCTION, get(a), get(b), get(c), get(d))
+                self.launch(at + INSTRUCTION + 1, get(a), get(b), get(c), get(d), get((at + INSTRUCTION).load()))
 
-    def launch(self, listed: Value, kernel: Value, tasks: Value, work: Value, flops: Value) -> None:
+    def launch(self, listed: Value, kernel: Value, tasks: Value, work: Value, flops: Value, most_parts: Value) -> None:
         """Runs the kernel, or a window of its tasks if it is so long that the run could not be stopped in time."""
         k, count = self.k, listed.load()
         self.set(Register.LAST_LAUNCH, self.position.load() - INSTRUCTION)
@@ -258,7 +259,7 @@ class _Interpreter:
             windows = work // (_WINDOW * threads.load()) + 1
             stop.store(k.min(tasks, first + (tasks // (windows * threads.load()) + 1) * threads.load()))
         with k.when(shared.load().ne(0)):
-            parts = k.min(work // (_PART * threads.load()) + 1, _MOST_PARTS)
+            parts = k.min(work // (_PART * threads.load()) + 1, most_parts)
             self.share([kernel, arguments.cast(I64), first, stop.load() - first, parts], parts, threads.load())
         with k.otherwise():
             scratch = self.get(Register.SCRATCH).cast(U8.pointer)
@@ -267,7 +268,7 @@ class _Interpreter:
         finished = stop.load().eq(tasks)
         self.set(Register.TASK, k.select(finished, 0, stop.load()))
         self.set(Register.FLOPS, self.get(Register.FLOPS) + k.select(finished, flops, 0))
-        self.position.store(self.position.load() + k.select(finished, count + 1, -INSTRUCTION))
+        self.position.store(self.position.load() + k.select(finished, count + 2, -INSTRUCTION))
 
     def share(self, job: list[Value], parts: Value, threads: Value) -> None:
         k, pool = self.k, self.pool

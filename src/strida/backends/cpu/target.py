@@ -22,6 +22,7 @@ class Target:
     cpu: str
     features: frozenset[str]
     cache_bytes: int = 512 << 10  # the second-level cache of one core
+    allows_bfloat16: bool = False  # the user accepts products of rounded operands
 
     @property
     def is_x86(self) -> bool:
@@ -51,6 +52,10 @@ class Target:
     @property
     def converts_float16(self) -> bool:
         return "f16c" in self.features or self.is_arm
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        return self.allows_bfloat16 and "avx512bf16" in self.features
 
     @property
     def integer_dot(self) -> IntegerDot:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 from typing import Literal, NamedTuple
 
+from strida.backends.cpu.kernel import Kernel
 from strida.backends.cpu.target import IntegerDot, Target
-from strida.ir.sizes import Size, hint
-from strida.kernel.ir import F32, F64, I8, I16, I32, I64, U8, Builder, Index, Type, Value
+from strida.ir.sizes import Size, ceil_div, hint
+from strida.kernel.ir import BF16, F32, F64, I8, I16, I32, I64, U8, Builder, Index, Type, Value
 from strida.kernel.llvm import Function, emit
 
-Product = Literal["float32", "float64"] | IntegerDot
+Product = Literal["float32", "float64", "bfloat16"] | IntegerDot
 
 _UNROLL = 4
 _MAX_ROWS = 10  # each row needs a general register for its pointer
@@ -40,12 +41,12 @@ class Tile(NamedTuple):
 
     @property
     def word(self) -> Type:
-        return {"float32": F32, "float64": F64}.get(self.product, I32)
+        return {"float32": F32, "float64": F64, "bfloat16": F32}.get(self.product, I32)
 
     @property
     def packing(self) -> int:
         """How many of the operands' elements make a word."""
-        return 1 if "float" in self.product else 2 if self.product == "pairs" else 4
+        return {"float32": 1, "float64": 1, "bfloat16": 2, "pairs": 2}.get(self.product, 4)
 
     @property
     def lanes(self) -> int:
@@ -54,6 +55,12 @@ class Tile(NamedTuple):
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
+
+    def prefetching(self, k: Kernel, panel: Value, depth: Size, row: Value, block: Size) -> tuple[Value, Index]:
+        """Each tile in a block of rows fetches its share of the next panel, so weights arrive at an even pace."""
+        step = ceil_div(self.columns * self.word.bits // 8, block // self.rows)
+        following = (panel + k.size(depth * self.columns)).cast(U8.pointer)
+        return following + row // self.rows * k.size(step * depth), k.size(step)
 
     def multiply(
         self,
@@ -94,6 +101,8 @@ def dot(target: Target, product: Product, total: Value, a: Value, b: Value) -> V
     """`total + a * b` on vectors of words."""
     k, bits = total.builder, total.type.lanes * 32
     native = target.is_x86 and bits == 8 * target.vector_bytes
+    if product == "bfloat16":
+        return k.emit("call", total.type, (total, a.bitcast(BF16), b.bitcast(BF16)), "llvm.x86.avx512bf16.dpbf16ps.512")
     if "float" in product:
         return k.fma(a, b, total)
     if product == "unsigned fours":

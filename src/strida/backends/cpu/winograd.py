@@ -1,2 +1,280 @@
-def pays(op, target):
-    return False
+"""Winograd's convolution, in one or two dimensions, which trades multiplications for additions.
+
+F(m, r) computes m outputs of an r-tap filter from m + r - 1 products, by evaluating both as polynomials at that
+many points. Summed over the channels, the products at each point are an ordinary matrix product.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from strida.backends.cpu.kernel import Kernel
+from strida.backends.cpu.operands import as_two_dimensional, contiguous_rows, panels
+from strida.backends.cpu.point import Epilogue
+from strida.backends.cpu.tile import Tile
+from strida.ir import build
+from strida.ir.dtypes import FLOAT32, Array
+from strida.ir.primitives import Conv, Window
+from strida.ir.sizes import Size, ceil_div, hint, product, round_up
+from strida.ir.tensor import Tensor, constant
+from strida.kernel.ir import F32, I64, U64, Index, Value
+from strida.passes.schedule import Anchor, Group
+
+_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # and infinity
+_MOST_POINTS = {1: 8, 2: 6}  # by the number of axes; rounding errors multiply, and stay near 1e-6 within these
+_FEWEST_TILES, _MOST_TILES = 3, 8  # register tiles in a block
+
+
+class Transform(NamedTuple):
+    """outputs = result @ ((weights @ filter) * (data @ inputs))"""
+
+    data: Array
+    weights: Array
+    result: Array
+
+
+@functools.cache
+def transform(outputs: int, taps: int) -> Transform:
+    count = outputs + taps - 1
+
+    def evaluation(terms: int) -> Array:
+        return np.array(
+            [[point**power for power in range(terms)] for point in _POINTS[: count - 1]] + [np.eye(terms)[-1]]
+        )
+
+    data = np.linalg.inv(evaluation(count)).T
+    scales = np.array([row[np.abs(row) > 1e-9][-1] for row in data])[:, None]  # leaves small, exact numbers
+    return Transform(np.round(data / scales, 9), evaluation(taps) * scales, evaluation(outputs).T)
+
+
+@dataclass(eq=False, repr=False)
+class Winograd(Anchor):
+    """The operands are an image [N, H, W, C], a pixel of zeros, and weights [panels, points * C * tile.columns]."""
+
+    tile: Tile
+    window: Window
+    patch: tuple[int, ...]  # the outputs that one transform gives, along each axis
+
+    @property
+    def transforms(self) -> list[Transform]:
+        return list(map(transform, self.patch, self.window.kernel))
+
+
+def _patch_counts(sizes: Sequence[Size], patch: Sequence[int], dilations: Sequence[int]) -> list[Size]:
+    """A dilated convolution is several plain ones, on interleaved pixels."""
+    return [ceil_div(size, m * gap) * gap for size, m, gap in zip(sizes, patch, dilations, strict=True)]
+
+
+def cheapest_patch(op: Conv, tile: Tile) -> tuple[int, ...] | None:
+    """The patch with the least estimated time, or None if direct convolution has it."""
+    kernel, strides, dilations, _ = op.window
+    depth, outputs = map(hint, op.operands[1].shape[-2:])
+    axes = sum(taps > 1 for taps in kernel)
+    if op.groups > 1 or tile.product != "float32" or len(kernel) > 2 or max(strides) > 1 or not axes or depth < 16:
+        return None
+    columns = hint(round_up(outputs, tile.columns))
+
+    def cost(patch: tuple[int, ...] | None) -> float:
+        """In multiply-adds of one lane."""
+        points = math.prod(kernel if patch is None else (m + r - 1 for m, r in zip(patch, kernel, strict=True)))
+        count = hint(product([op.shape[0], *_patch_counts(op.shape[1:-1], patch or [1] * len(kernel), dilations)]))
+        products = points * depth * columns * (count + 1.0)
+        # Each pass of a transform loads, combines and stores every value.
+        transforms = 0 if patch is None else points * count * (depth + 1.5 * columns) * (3 + 5 * axes)
+        fetching = points * depth * columns * tile.lanes  # a weight from memory takes about a vector's multiply-add
+        return (max(products, fetching) + min(products, fetching) / 3 + transforms) * (1 if patch is None else 1.1)
+
+    choices = [[m for m in (2, 4, 6) if m + r - 1 <= _MOST_POINTS[axes] and r % 2] if r > 1 else [1] for r in kernel]
+    return min([None, *itertools.product(*choices)], key=cost)
+
+
+def convolve(op: Conv, tile: Tile, patch: tuple[int, ...]) -> Tensor:
+    image, window, shape = as_two_dimensional(op.operands[0], op.window, op.shape)
+    patch = (1, *patch)[-2:]
+    depth, outputs = op.operands[1].shape[-2:]
+    matrix = np.kron(*(transform(m, r).weights for m, r in zip(patch, window.kernel, strict=True)))
+    # Packing first leaves the transform a plain matrix product, with nothing to rearrange afterwards.
+    packed = panels(op.operands[1].reshape((product(window.kernel) * depth, outputs)), tile)
+    weights = build.matmul(
+        constant(matrix, FLOAT32), packed.reshape((packed.shape[0], matrix.shape[1], depth * tile.columns))
+    )
+    operands = contiguous_rows(image), op.operands[2].broadcast((depth,)).copy(), weights
+    return Winograd(op.dtype, shape, operands, op.flops, tile, window, patch).tensor
+
+
+def winograd(k: Kernel, group: Group) -> str:
+    assert isinstance(group.anchor, Winograd)
+    _Winograd(k, group.anchor, Epilogue(k, group.formula, group.write)).write()
+    return "winograd"
+
+
+class _Winograd:
+    """A task transforms a block of patches, then for each panel multiplies at every point and transforms back."""
+
+    def __init__(self, k: Kernel, op: Winograd, epilogue: Epilogue) -> None:
+        self.k, self.op, self.tile, self.epilogue = k, op, op.tile, epilogue
+        self.spans = [len(each.data) for each in op.transforms]
+        self.points, self.depth = math.prod(self.spans), op.operands[0].shape[-1]
+        self.grid = (op.shape[0], *_patch_counts(op.shape[1:3], op.patch, op.window.dilations))
+        self.count = product(self.grid)
+        fitting = k.target.cache_bytes // 2 // (self.points * hint(self.depth) * 4 * self.tile.rows)
+        most = min(max(fitting, _FEWEST_TILES), _MOST_TILES) * self.tile.rows
+        self.blocks = ceil_div(self.count, most)
+        self.block = round_up(ceil_div(self.count, self.blocks), self.tile.rows)
+        # An odd number of cache lines between points, or they would all compete for one set of the cache.
+        self.data_stride = round_up(self.block * self.depth, 32) + 16
+        self.sums_stride = round_up(self.block * self.tile.columns, 32) + 16
+        self.data = k.scratch(F32, self.points * self.data_stride)
+        self.sums = k.scratch(F32, self.points * self.sums_stride)
+        self.halfway = k.array(F32, self.points * self.tile.lanes)  # between the two axes' transforms
+
+    def write(self) -> None:
+        k, tile, columns = self.k, self.tile, self.op.shape[-1]
+        k.most_parts = ceil_div(self.blocks, 2)  # each part of a block repeats the block's transform
+        for (block,), first_panel, end_panel in k.tasks(
+            ceil_div(self.count, self.block), ceil_div(columns, tile.columns)
+        ):
+            first = block * k.size(self.block)
+            count = k.min(k.size(self.count) - first, k.size(self.block))
+            corners = k.array(I64, 3 * _MOST_TILES * tile.rows)
+            for patch in k.range(0, count):
+                corner = self.corner(first + patch)
+                for axis, value in enumerate(corner):
+                    (corners + patch * 3 + axis).store(value)
+                self.transform_data(corner, self.data + patch * k.size(self.depth))
+            for panel in k.range(first_panel, end_panel):
+                self.multiply(panel, count)
+                start = panel * tile.columns
+                for patch in k.range(0, count):
+                    corner = [(corners + patch * 3 + axis).load() for axis in range(3)]
+                    stop = k.min(start + tile.columns, k.size(columns))
+                    for column, width in k.vectors(start, stop, columns, [tile.lanes]):
+                        self.transform_sums(corner, self.sums + patch * tile.columns + (column - start), column, width)
+
+    def corner(self, patch: Value) -> list[Index]:
+        """The item, row and column of a patch's first output."""
+        item, *indices = self.k.unravel(patch, self.grid)
+        for axis, (m, gap) in enumerate(zip(self.op.patch, self.op.window.dilations, strict=True)):
+            laps, phase = self.k.unravel(indices[axis], (self.grid[1 + axis] // gap, gap))
+            indices[axis] = laps * self.k.size(m * gap) + phase
+        return [item, *indices]
+
+    def transform_data(self, corner: Sequence[Index], target: Value) -> None:
+        k, (image, zeros, _), (height, width) = self.k, self.op.operands, self.spans
+        down, across = self.op.transforms
+        table = k.array(F32.pointer, self.points)
+        top, left = (at - k.argument(pad) for at, pad in zip(corner[1:], self.op.window.before, strict=True))
+        for row in k.range(0, height):
+            for column in k.range(0, width):
+                y, x = (
+                    at + i * k.size(gap)
+                    for at, i, gap in zip((top, left), (row, column), self.op.window.dilations, strict=True)
+                )
+                inside = (y.cast(U64) < k.argument(image.shape[1], U64)) & (
+                    x.cast(U64) < k.argument(image.shape[2], U64)
+                )
+                pixel = k.address(image) + k.offset([corner[0], y, x], image.region.strides[:3])
+                (table + row * width + column).store(k.select(inside, pixel, k.address(zeros)))
+        step, lanes = k.size(self.data_stride), self.tile.lanes
+        for channel, size in k.vectors(0, k.size(self.depth), self.depth, [lanes]):
+
+            def pixel_at(place: Index, channel: Index = channel, size: int = size) -> Value:
+                return ((table + place).load() + channel).load(size, fixed=True)
+
+            for column in k.range(0, width) if height > 1 else ():
+                for row, value in enumerate(_times(down.data, [pixel_at(column + i * width) for i in range(height)])):
+                    (self.halfway + (column + row * width) * lanes).store(value)
+            for row in k.range(0, height):
+                line = [
+                    (self.halfway + (row * width + i) * lanes).load(size) if height > 1 else pixel_at(i)
+                    for i in range(width)
+                ]
+                place = target + row * width * step + channel
+                for value in _times(across.data, line):
+                    place.store(value)
+                    place += step
+
+    def multiply(self, panel: Value, count: Value) -> None:
+        k, tile, depth = self.k, self.tile, self.k.size(self.depth)
+        table, words = k.array(F32.pointer, tile.rows), self.depth * tile.columns
+        for point in k.range(0, self.points):
+            weights = k.address(self.op.operands[2]) + (panel * self.points + point) * k.size(words)
+            for start in k.range(0, count, tile.rows):
+                data = self.data + point * k.size(self.data_stride)
+                for row in range(tile.rows):
+                    (table + row).store(data + k.min(start + row, count - 1) * depth)
+                sums = self.sums + point * k.size(self.sums_stride) + start * tile.columns
+                ahead = tile.prefetching(k, weights, self.depth, start, self.block)
+                tile.multiply(k, (count - start, self.count), table, weights, sums, depth, ahead=ahead)
+
+    def transform_sums(self, corner: Sequence[Index], sums: Value, column: Index, size: int) -> None:
+        k, op, (height, width), lanes = self.k, self.op, self.spans, self.tile.lanes
+        down, across = op.transforms
+        step, (row_gap, gap) = k.size(self.sums_stride), map(k.size, op.window.dilations)
+        for x in k.range(0, width) if height > 1 else ():
+            line = [(sums + x * step + i * width * step).load(size) for i in range(height)]
+            for row, value in enumerate(_times(down.result, line)):
+                (self.halfway + (x + row * width) * lanes).store(value)
+        at = self.epilogue.columns(column, size)
+        for row in k.range(0, op.patch[0]):
+            y = corner[1] + row * row_gap
+            with k.when(y < k.size(op.shape[1])):
+                places = [
+                    self.halfway + (row * width + i) * lanes if height > 1 else sums + i * step for i in range(width)
+                ]
+                position = (y + corner[0] * k.size(op.shape[1])) * k.size(op.shape[2])
+                for i, value in enumerate(_times(across.result, [place.load(size) for place in places])):
+                    x = k.value(corner[2] + i * gap)
+                    with k.when(x < k.size(op.shape[2])):
+                        self.epilogue.row(at, position + x).finish(value)
+
+
+def _times(matrix: Array, values: Sequence[Value]) -> list[Value]:
+    """`matrix @ values`. The points come in pairs, +p and -p, so neighbouring rows or columns share their sums."""
+    columns = range(len(values))
+    pairs = [i for i in columns[1:-1:2] if (np.abs(matrix[:, i]) == np.abs(matrix[:, i + 1])).all()]
+    if len(matrix) < len(values) and pairs:
+        both = {
+            (i, sign): values[i] + values[i + 1] if sign > 0 else values[i] - values[i + 1]
+            for i in pairs
+            for sign in (1, -1)
+        }
+        lone = [i for i in columns if i not in pairs and i - 1 not in pairs]
+        return [
+            _weighted(
+                [(row[i], values[i]) for i in lone] + [(row[i], both[i, int(row[i + 1] / row[i])]) for i in pairs]
+            )
+            for row in matrix
+        ]
+    results: list[Value] = []
+    while len(results) < len(matrix):
+        row, following = matrix[len(results)], matrix[(len(results) + 1) % len(matrix)]
+        if len(matrix) > 2 and (np.abs(row) == np.abs(following)).all():
+            even, odd = (
+                _weighted([(row[i], values[i]) for i in columns if row[i] == sign * following[i]]) for sign in (1, -1)
+            )
+            results += [even + odd, even - odd]
+        else:
+            results.append(_weighted(list(zip(row, values, strict=True))))
+    return results
+
+
+def _weighted(terms: Sequence[tuple[float, Value]]) -> Value:
+    (factor, total), *others = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
+    total = total if factor == 1 else total * float(factor)
+    for factor, value in others:
+        total = (
+            total + value
+            if factor == 1
+            else total - value
+            if factor == -1
+            else value.builder.fma(value, float(factor), total)
+        )
+    return total

@@ -1,0 +1,120 @@
+"""Turns matmuls and convolutions into the one form that the Gemm template runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from strida.backends.cpu.gemm import Gemm
+from strida.backends.cpu.operands import contiguous_rows, extended, padded_for, panels, windows
+from strida.backends.cpu.tile import Tile
+from strida.ir import build
+from strida.ir.dtypes import INT8, INT16, INT32, UINT8, named
+from strida.ir.guards import at_most
+from strida.ir.primitives import Conv, MatMul, Window
+from strida.ir.regions import Region
+from strida.ir.sizes import Shape, Size, ceil_div, hint, product
+from strida.ir.tensor import Tensor
+from strida.passes.contractions import is_compressed
+from strida.passes.formula import Formula, Term, unpacking
+
+_FEW_CHANNELS = 16  # below this, one tap is too short a run for the tile's loop
+
+
+def matmul(op: MatMul, tile: Tile) -> Tensor:
+    left, right = op.operands
+    # Trailing batch axes that share the right matrix are just more rows.
+    batched = next(n for n in range(right.rank - 1) if all(stride == 0 for stride in right.region.strides[n:-2]))
+    right = right.view(right.region.axes[:batched] + right.region.axes[-2:])
+    left, shift = _as_multiplied(left, tile)
+    left = contiguous_rows(left, tile.packing)
+    rows = _merged(left.region.axes[batched:-1])
+    left = left.view([*left.region.axes[:batched], *rows, left.region.axes[-1]])
+    unpack, weights = _weights(right, tile)
+    layout = op.shape[:batched], tuple(size for size, _ in rows), None, False, unpack
+    result = Gemm(op.dtype, op.shape, (left, build.full((), 0, left.dtype), *weights), op.flops, tile, *layout).tensor
+    return result - build.reduce("add", op.operands[1].cast(INT32), [-2]) * shift if shift else result
+
+
+def convolve(op: Conv, tile: Tile) -> Tensor:
+    (image, shift), weights, (fill, _) = (
+        _as_multiplied(op.operands[0], tile),
+        op.operands[1],
+        _as_multiplied(op.operands[2], tile),
+    )
+    depth, columns = weights.shape[-2], op.shape[-1] // op.groups
+    batch: Shape = (op.groups,) if op.groups > 1 else ()
+    left = image.reshape((*image.shape[:-1], *batch, depth))
+    left = contiguous_rows(left.move_axis(-2, 0) if batch else left, tile.packing, fill)
+    right = extended(weights, -2, tile.packing)
+    right = right.reshape((product(right.shape[:-1]), *batch, columns)).move_axis(0, -2)
+
+    rows = op.shape[:-1]
+    window: Window | None = op.window
+    if hint(depth) < _FEW_CHANNELS and not batch:  # with explicit padding, a whole row of taps is one run
+        left, window = padded_for(left, op.window, rows[1:], fill), None
+    if window is None or _stays_inside(op):
+        axes = windows(left, op.window, rows[1:]).region.axes
+        row_axes, taps = _merged(axes[len(batch) : len(batch + rows)]), _merged(axes[len(batch + rows) :])
+        left = left.view(axes[: len(batch)] + row_axes + taps + [(1, 0)] * (taps[-1][1] != 1))
+        rows, window = tuple(size for size, _ in row_axes), None
+
+    unpack, packed = _weights(right, tile)
+    operands = left, fill.broadcast(left.shape[-1:]).copy() if window else fill, *packed
+    gemm = Gemm(
+        op.dtype, (*op.shape[:-1], *batch, columns), operands, op.flops, tile, batch, rows, window, True, unpack
+    )
+    result = gemm.tensor.reshape(op.shape)
+    return (
+        result - build.reduce("add", weights.cast(INT32), range(weights.rank - 1), False) * shift if shift else result
+    )
+
+
+def _merged(axes: Sequence[tuple[Size, Size]]) -> list[tuple[Size, Size]]:
+    return Region.of(axes).merged().axes or [(1, 0)]
+
+
+def _stays_inside(op: Conv) -> bool:
+    axes = zip(op.operands[0].shape[1:-1], op.shape[1:-1], *op.window, strict=True)
+    return all(
+        before == 0 and at_most((count - 1) * stride + (taps - 1) * gap + 1, size)
+        for size, count, taps, stride, gap, before in axes
+    )
+
+
+def _as_multiplied(left: Tensor, tile: Tile) -> tuple[Tensor, int]:
+    """The left operand in the type that the processor multiplies, and how much that added to each element."""
+    match tile.product:
+        case "bfloat16":
+            return left.cast(named("bfloat16")), 0
+        case "pairs":
+            return left.cast(INT16), 0
+        case "unsigned fours" if left.dtype == INT8:
+            return (left ^ -128).bitcast(UINT8), 128
+        case "signed fours" if left.dtype == UINT8:
+            return (left ^ 128).bitcast(INT8), -128
+    return left, 0
+
+
+def _weights(right: Tensor, tile: Tile) -> tuple[tuple[Term, ...] | None, list[Tensor]]:
+    """Packed panels; or a formula and its reads, for a matrix that is compressed or made at run time."""
+    if tile.packing > 1:
+        return None, [panels(right if "fours" in tile.product else _as_multiplied(right, tile)[0], tile)]
+    batched = right.rank - 2
+    if not right.unbroadcast().is_constant:
+        return tuple(Formula.of(right).terms), [_by_panel(right, batched, tile)]
+    formula = unpacking(right) if is_compressed(right) else None
+    if formula is None or not formula.reads:
+        return None, [panels(right, tile)]
+    reads = []
+    for x in formula.reads:  # stored in the order in which the kernel walks them
+        shape = _by_panel(x, batched, tile).shape
+        stored = x.unbroadcast() if x.region.strides[-1] == 0 else extended(x.unbroadcast(), -1, tile.columns)
+        reads.append(_by_panel(stored, batched, tile).unbroadcast().copy().broadcast(shape))
+    return tuple(formula.terms), reads
+
+
+def _by_panel(x: Tensor, batched: int, tile: Tile) -> Tensor:
+    """[batch..., depth..., columns] as [batch..., panels, depth..., tile.columns]. The last panel may overhang."""
+    *axes, (columns, stride) = x.region.axes
+    across = (ceil_div(columns, tile.columns), stride * tile.columns)
+    return x.view([*axes[:batched], across, *axes[batched:], (tile.columns, stride)])

@@ -1,0 +1,134 @@
+"""Runs `dequantize -> matmul or convolution -> quantize` on the integer codes.
+
+The product sums exactly in int32, the bias joins it there, and one multiplication takes it to the output's codes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from strida.ir import build
+from strida.ir.dtypes import FLOAT32, INT8, INT32, UINT8
+from strida.ir.primitives import Conv, MatMul
+from strida.ir.regions import compose
+from strida.ir.tensor import Buffer, Map, Tensor, apply, constant
+from strida.ops.integer import integer_conv, integer_matmul
+from strida.passes.rewrite import made_by, rewrite, scalar_of
+from strida.reference import value_of
+
+
+def use_integers(results: Sequence[Tensor]) -> list[Tensor]:
+    def rule(buffer: Buffer) -> Tensor | None:
+        if buffer.constant:
+            return None
+        match buffer:
+            case Conv() | MatMul():
+                return _integer_product(buffer)
+            case Map(op="add") if buffer.dtype == FLOAT32:
+                return _integer_bias(*buffer.operands)
+            case Map(op="cast") if buffer.dtype in (INT8, UINT8):
+                return _requantized(buffer)
+            case Map(op="gather"):
+                return _gather_codes(buffer)
+        return None
+
+    return rewrite(results, rule)
+
+
+def _dequantized(x: Tensor, varying: Sequence[int]) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The 8-bit codes, scale and zero point behind `x`, if the last two change along no axes but `varying`."""
+    parts = made_by(x, "dequantize")
+    if parts is None or parts[0].dtype not in (INT8, UINT8):
+        return None
+    codes, scale, zero = parts
+    fixed = [axis for axis in range(x.rank) if axis - x.rank not in varying]
+    if any(part.region.strides[axis] != 0 for part in (scale, zero) for axis in fixed):
+        return None
+    return codes, scale.unbroadcast(), zero.unbroadcast()
+
+
+def _integer_product(op: Conv | MatMul) -> Tensor | None:
+    left, right = _dequantized(op.operands[0], []), _dequantized(op.operands[1], [-1])
+    if left is None or right is None:
+        return None
+    (x, x_scale, x_zero), (w, w_scale, w_zero) = left, right
+    if isinstance(op, MatMul):
+        sums = integer_matmul(x, x_zero, w, w_zero)
+    elif scalar_of(op.operands[2]) == 0:
+        w = w.transpose([-1, -2, *range(w.rank - 2)])
+        sums = integer_conv(x.move_axis(-1, 1), x_zero, w, w_zero, op.window, op.shape[1:-1], op.groups)
+        sums = sums.move_axis(1, -1)
+    else:
+        return None
+    return sums.cast(FLOAT32) * (x_scale * w_scale)
+
+
+def _scaled_sums(x: Tensor) -> tuple[Tensor, Tensor] | None:
+    """(sums, unit), if `x` is int32 sums times a constant."""
+    parts = made_by(x, "mul")
+    sums = parts and made_by(parts[0], "cast")
+    if not parts or not sums or sums[0].dtype != INT32 or not parts[1].unbroadcast().is_constant:
+        return None
+    return sums[0], parts[1].unbroadcast()
+
+
+def _integer_bias(x: Tensor, bias: Tensor) -> Tensor | None:
+    scaled, bias = _scaled_sums(x), bias.unbroadcast()
+    if scaled is None or not bias.is_constant or not made_by(bias, "dequantize"):
+        return None
+    sums, unit = scaled
+    with np.errstate(all="ignore"):
+        steps = value_of(bias).astype(np.float64) / value_of(unit)
+    if not (np.allclose(steps, np.rint(steps), rtol=1e-6, atol=1e-3) and (np.abs(steps) < 2**30).all()):
+        return None
+    shift = constant(np.rint(steps), INT32)
+    if (terms := made_by(sums, "sub")) and terms[1].unbroadcast().is_constant:  # the zero point's correction
+        sums, shift = terms[0], shift - terms[1]
+    return (sums + shift).cast(FLOAT32) * unit
+
+
+def _peel(x: Tensor, op: str, absent: float) -> tuple[Tensor, float]:
+    """(y, number) if `x` is `op(y, number)`; else (x, absent)."""
+    parts = made_by(x, op)
+    number = scalar_of(parts[1]) if parts else None
+    return (x, absent) if not parts or number is None or math.isnan(number) else (parts[0], number)
+
+
+def _unclipped(x: Tensor) -> tuple[Tensor, float, float]:
+    x, high = _peel(x, "min", math.inf)
+    x, low = _peel(x, "max", -math.inf)
+    return x, low, high
+
+
+def _requantized(cast: Map) -> Tensor | None:
+    """`clip(round(clip(sums * unit) / scale) + zero)` with one factor and one pair of bounds."""
+    x, low, high = _unclipped(cast.operands[0])
+    x, zero = _peel(x, "add", 0)
+    if (rounded := made_by(x, "round")) is None:
+        return None
+    x, scale = _peel(rounded[0], "div", 1)
+    x, least, most = _unclipped(x)
+    if (scaled := _scaled_sums(x)) is None or not scale > 0:
+        return None
+    sums, unit = scaled
+    with np.errstate(over="ignore"):
+        low, high = np.clip(np.rint(np.float32([least, most]) / np.float32(scale)) + zero, low, high).tolist()
+    steps = build.clip(sums.cast(FLOAT32) * (unit / scale), low - zero, high - zero)
+    return (apply("round", steps) + zero).cast(cast.dtype)
+
+
+def _gather_codes(gather: Map) -> Tensor | None:
+    """Picks rows of a quantised table before dequantising them, so that the table stays compressed."""
+    source, offset = gather.operands
+    table = source.buffer
+    if not (isinstance(table, Map) and table.op == "dequantize" and table.constant):
+        return None
+    codes, scale, zero = table.operands
+    region = compose(source.region, codes.region)
+    if codes.region.merged().strides != (1,) or region is None or None in (scalar_of(scale), scalar_of(zero)):
+        return None
+    picked = Map(codes.dtype, gather.shape, (Tensor(codes.buffer, region), offset), "gather")
+    return build.dequantize(picked.tensor, scale.view([]), zero.view([]))
