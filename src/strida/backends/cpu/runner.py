@@ -82,15 +82,23 @@ _SPINS = 256  # before a waiting thread offers its core to others
 _IDLE_NANOSECONDS = 1_000_000  # before a worker goes to sleep
 
 
-def _clock(k: Builder) -> Value:
+def clock(k: Builder) -> Value:
     time = k.array(I64, 2)
     k.emit("call", I32, (time, k.value(1, I32)), "timespec_get")
     return time.load() * 1_000_000_000 + (time + 1).load()
 
 
 def _elapsed(k: Builder, start: Value) -> Value:
-    change = _clock(k) - start
+    change = clock(k) - start
     return k.max(change, -change)  # someone may set the clock back
+
+
+def floor_divide(top: Value, divisor: Value) -> Value:
+    """Rounds down, as sizes do, and gives 0 for a divisor of 0."""
+    k = top.builder
+    bottom = k.select(divisor.eq(0), 1, divisor)
+    rounded_up = (top % bottom).ne(0) & ((top ^ bottom) < 0)
+    return k.select(divisor.eq(0), 0, top // bottom - rounded_up.cast(I64))
 
 
 def _observe(place: Value) -> Value:
@@ -154,7 +162,7 @@ def worker(target: Target) -> Function:
     """`void worker(int64 *pool, int64 thread)` helps with kernels, and returns once there have been none for a while."""
     k = Builder([I64.pointer, I64])
     pool, me = k.parameters
-    busy = k.variable(_clock(k))
+    busy = k.variable(clock(k))
     worked = k.variable(0)
     with _spinning(k, target) as weary:
         with k.when(_observe(pool + Shared.LEFT + me * LINE) > 0):
@@ -162,7 +170,7 @@ def worker(target: Target) -> Function:
             worked.store(1)
         with k.when(weary):
             with k.when(worked.load().ne(0) | (_observe(pool + Shared.RUNS) > 0)):
-                busy.store(_clock(k))
+                busy.store(clock(k))
                 worked.store(0)
             k.leave_if(_elapsed(k, busy.load()) > _IDLE_NANOSECONDS)
     return emit(k, "worker")
@@ -209,7 +217,7 @@ class _Interpreter:
             with k.when(self.effort.load() > _BETWEEN_CLOCKS):
                 self.effort.store(0)
                 with k.when(started.load().eq(0)):  # a short run never reads the clock
-                    started.store(_clock(k))
+                    started.store(clock(k))
                 overdue = patience.ne(0) & (_elapsed(k, started.load()) > patience)
                 k.leave_if(overdue | self.get(Register.FAILURE).ne(0))
         self.set(Register.POSITION, self.position.load())
@@ -225,9 +233,7 @@ class _Interpreter:
             case Op.MULTIPLY_ADD:
                 self.set(a, get(b) * get(c) + get(d))
             case Op.FLOOR:
-                top, bottom = get(b), k.select(get(c).eq(0), 1, get(c))
-                rounded_up = (top % bottom).ne(0) & ((top ^ bottom) < 0)
-                self.set(a, k.select(get(c).eq(0), 0, top // bottom - rounded_up.cast(I64)))
+                self.set(a, floor_divide(get(b), get(c)))
             case Op.MAXIMUM:
                 self.set(a, k.max(get(b), get(c)))
             case Op.FETCH:

@@ -1,0 +1,66 @@
+"""Exports a model as native code for a C program, which then needs neither Python nor LLVM."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from strida.api import load
+from strida.errors import InputError
+from strida.runtime.model import Model
+from strida.tools.exporting import glue, sources
+from strida.tools.exporting.examples import example_calls
+from strida.tools.exporting.package import Package
+from strida.tools.exporting.targets import choose_target
+
+
+@dataclass(frozen=True)
+class Export:
+    """What `export` wrote."""
+
+    target: str
+    cpu: str
+    files: dict[str, int]  # the bytes of each, by its path
+    plans: list[str]  # the calls that each covers
+
+
+def export(
+    model: Model | str | os.PathLike[str] | bytes,
+    folder: str | os.PathLike[str],
+    *,
+    target: str | None = None,
+    cpu: str | None = None,
+    name: str = "model",
+    sizes: Sequence[Mapping[str, int]] = (),
+    examples: Sequence[Mapping[str, Any]] = (),
+) -> Export:
+    """Writes NAME.o, NAME.h, NAME.weights and NAME_example.c. Every C symbol begins with `name`.
+
+    `target` is a triple such as "aarch64-linux-gnu", and `cpu` a name such as "neon-dot"; with neither, the code is
+    for this processor. Each item of `sizes` (open sizes by name) and of `examples` (inputs by name) gets a plan,
+    which covers all calls that have their sizes of 0 and 1 in the same places.
+    """
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+        raise InputError(f"the name {name!r} begins C symbols, so it must be a letter and then letters, digits or _")
+    processor, cpu = choose_target(target, cpu)
+    model = model if isinstance(model, Model) else load(model, threads=1)
+    package = Package(model, example_calls(model, sizes, examples), processor)
+    contents = {
+        f"{name}.o": [glue.object_file(package, name)],
+        f"{name}.h": [sources.header(package, name, cpu).encode()],
+        f"{name}.weights": package.weights.pieces,
+        f"{name}_example.c": [sources.example(package, name).encode()],
+    }
+    files = {}
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for file_name, pieces in contents.items():
+            with Path(folder, file_name).open("wb") as file:
+                files[file.name] = sum(map(file.write, pieces))
+    except OSError as error:
+        raise InputError(f"cannot write to {os.fspath(folder)!r}: {error.strerror}") from error
+    return Export(processor.triple, cpu, files, [plan.describe() for plan in package.plans])

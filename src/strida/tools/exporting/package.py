@@ -1,0 +1,84 @@
+"""Everything that an export holds: the plans, and the weights, state and error codes that they share."""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from strida.backends.cpu.target import Target
+from strida.errors import InputError, UnsupportedError
+from strida.ir.dtypes import Array
+from strida.passes.constants import ConstantStore
+from strida.passes.memory import ALIGNMENT
+from strida.runtime.model import Model
+from strida.runtime.plan import SEED
+from strida.tools.exporting.examples import Example
+from strida.tools.exporting.planning import NativePlan, WholePlanner
+
+
+class Status(enum.IntEnum):
+    """What the C functions return."""
+
+    OK = 0
+    ERROR_ARGUMENT = enum.auto()
+    ERROR_SIZES = enum.auto()
+    ERROR_MEMORY = enum.auto()
+    ERROR_WEIGHTS = enum.auto()
+    ERROR_THREADS = enum.auto()
+    ERROR_INDEX = enum.auto()  # and upwards: one for each node that can meet a bad index
+
+
+class Block:
+    """Arrays laid end to end, each on a cache line's boundary."""
+
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        self.offsets: dict[str, int] = {}
+        self.pieces: list[bytes | memoryview] = []
+        self.size = 0
+        for key, array in arrays.items():
+            padding = -array.nbytes % ALIGNMENT
+            self.offsets[key] = self.size
+            self.pieces += [array.ravel().view(np.uint8).data, bytes(padding)]
+            self.size += array.nbytes + padding
+
+
+class Package:
+    def __init__(self, model: Model, examples: Sequence[Example], target: Target) -> None:
+        self.target, self.inputs, self.outputs = target, model.inputs, model.outputs
+        self.example = examples[0].arrays
+        self.plans: list[NativePlan] = []
+        store = ConstantStore()
+        for example in examples:
+            values = example.arrays | {SEED: np.array(0)}
+            if all(plan.conditions.match(values) is None for plan in self.plans):
+                self.plans.append(WholePlanner(model._compiled.executor, example, values).native_plan(target, store))
+        self._check_types(examples)
+        ranks = [x.rank for plan in self.plans for x in plan.outputs[: len(self.outputs)]]
+        self.max_rank = max(1, *ranks, *(self.example[info.name].ndim for info in self.inputs))
+        self.failures = list(dict.fromkeys(node for plan in self.plans for node in plan.assembly.failures))
+        self.state = Block(model.state)
+        # The file begins with a stamp that the code checks, and the first state follows it.
+        arrays = {f"state {name}": array for name, array in model.state.items()}
+        arrays |= {digest: array for plan in self.plans for digest, array in plan.constants.items()}
+        self.stamp = _stamp(arrays.items())
+        self.weights = Block({"stamp": np.array(self.stamp, "<i8")} | arrays)
+
+    def _check_types(self, examples: Sequence[Example]) -> None:
+        """The header states one type for each tensor."""
+        for name, array in self.example.items():
+            if any((other[name].dtype, other[name].ndim) != (array.dtype, array.ndim) for other, _ in examples):
+                raise InputError(f"the examples differ in the type or rank of {name!r}")
+        for number, info in enumerate(self.outputs):
+            if len({plan.outputs[number].dtype for plan in self.plans}) > 1:
+                raise UnsupportedError(f"cannot export {info.name!r}, whose type differs between the examples")
+
+
+def _stamp(arrays: Iterable[tuple[str, Array]]) -> int:
+    digest = hashlib.sha256()
+    for key, array in arrays:
+        digest.update(key.encode(errors="surrogatepass"))
+        digest.update(array.ravel().view(np.uint8).data)
+    return int.from_bytes(digest.digest()[:8], "little", signed=True)

@@ -1,0 +1,94 @@
+"""Makes the plan for one example: the whole model in one piece, for a processor that may not be this one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+from strida.backends.cpu.assembler import Assembly
+from strida.backends.cpu.backend import Draft
+from strida.backends.cpu.target import Target
+from strida.backends.interface import Run, Switch
+from strida.errors import InputError, UnsupportedError
+from strida.ir import guards
+from strida.ir.dtypes import Array
+from strida.ir.primitives import Input
+from strida.ir.sizes import Shape, Sym, hint
+from strida.ir.tensor import Tensor
+from strida.kernel.llvm import Function
+from strida.limits import PHYSICAL_MEMORY
+from strida.ops.registry import host_step_of, lowering_of
+from strida.passes.constants import ConstantStore
+from strida.runtime.executor import Executor
+from strida.runtime.plan import SEED, Plan, Position
+from strida.runtime.planner import Planner
+from strida.tools.exporting.examples import Example
+
+
+@dataclass
+class NativePlan:
+    conditions: Plan  # its patterns and guards; there is no program
+    outputs: list[Tensor]  # the model's, then the new state
+    assembly: Assembly
+    functions: list[Function]
+    constants: dict[str, Array]  # by digest
+
+    def describe(self) -> str:
+        """The calls that it covers."""
+        parts = [
+            f"{pattern.name} {_listed(pattern.shape)}" + (f" = {_listed(pattern.elements)}" if pattern.elements else "")
+            for pattern in self.conditions.inputs
+            if pattern.name != SEED
+        ]
+        limits = " and ".join(f"{guard.size} {guard.relation} 0" for guard in self.conditions.guards)
+        return (", ".join(parts) or "every call") + (f" where {limits}" if limits else "")
+
+
+class WholePlanner(Planner):
+    def __init__(self, executor: Executor, example: Example, values: Mapping[str, Array]) -> None:
+        super().__init__(executor.outline, values, dict(executor.advice), native_flow=True)
+        self.results, self.example = executor.results, example
+
+    def native_plan(self, target: Target, store: ConstantStore) -> NativePlan:
+        run = Run(Switch(), None, PHYSICAL_MEMORY)
+        with guards.recording() as recorded, self.context.active():
+            end, _, _ = self._lower(Position(0), run)
+            if end.node < len(self.outline.graph.nodes):
+                self._refuse(end.node)
+            # Unlike the executor, C has nobody to hand back a result that is just an input or a weight.
+            outputs = [self.environment[name] for name in self.results]
+            self._check_state(outputs)
+            draft = Draft(list(self.patterns), outputs, target, run.poll)
+            folded = store.fold(draft.constants, run.poll)
+            assembly = draft.assemble(folded)
+        conditions = Plan(list(self.patterns.values()), list(recorded), self.results, None, end, False)
+        return NativePlan(conditions, outputs, assembly, draft.functions, dict(folded.values()))
+
+    def _read(self, buffer: Input) -> Array:
+        if buffer.name not in self.example.given:
+            raise InputError(f"the content of {buffer.name!r} decides a shape, so the export needs an example of it")
+        return super()._read(buffer)
+
+    def _check_state(self, outputs: Sequence[Tensor]) -> None:
+        for name, new in zip(reversed(self.outline.graph.state), reversed(outputs), strict=False):
+            old = self.values[name]
+            if new.dtype != old.dtype or new.rank != old.ndim or not all(map(guards.equal, new.shape, old.shape)):
+                raise UnsupportedError(
+                    f"cannot export the state {name!r}, which changes from {old.dtype} {list(old.shape)} to "
+                    f"{new.dtype} {list(map(hint, new.shape))}; make it an input and an output"
+                )
+
+    def _refuse(self, index: int) -> NoReturn:
+        """Names the node that ended the plan, and those after it that never compile."""
+        first, *rest = self.outline.graph.nodes[index:]
+        on_host = [n for n in rest if host_step_of(n) and not lowering_of(n) and not self.outline.is_folded(n)]
+        labels = ", ".join(node.label for node in [first, *on_host])
+        raise UnsupportedError(
+            f"cannot export {labels}: exported code has no host steps, and no sizes that depend on computed data. "
+            "Load the model with outputs=[...] to export the part before that"
+        )
+
+
+def _listed(sizes: Shape) -> str:
+    return f"[{', '.join(str(size).lstrip('#') if isinstance(size, Sym) else str(size) for size in sizes)}]"

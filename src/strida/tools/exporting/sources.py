@@ -1,0 +1,78 @@
+"""Fills in the C header and the example program."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from importlib import resources
+from string import Template
+
+from strida.ir.dtypes import DType
+from strida.ir.sizes import Size
+from strida.tools.exporting import threads
+from strida.tools.exporting.package import Package, Status
+
+_MESSAGES = {
+    Status.OK: "no error",
+    Status.ERROR_ARGUMENT: "a pointer is null, or the number of threads is out of range",
+    Status.ERROR_SIZES: "no exported plan covers these inputs",
+    Status.ERROR_MEMORY: "the workspace or a tensor has too few bytes",
+    Status.ERROR_WEIGHTS: "the weights come from another export",
+    Status.ERROR_THREADS: "the threads could not be started",
+}
+
+
+def header(package: Package, name: str, cpu: str) -> str:
+    inputs = []
+    for info in package.inputs:
+        array = package.example[info.name]
+        inputs.append(_info(info.name, array.dtype, info.shape or ["open"] * array.ndim))
+    outputs = []
+    for number, info in enumerate(package.outputs):
+        tensors = [plan.outputs[number] for plan in package.plans]
+        axes = zip(*(x.shape for x in tensors), strict=False)
+        shape = [sizes[0] if len(set(sizes)) == 1 else "open" for sizes in axes]
+        outputs.append(_info(info.name, tensors[0].dtype, shape))
+    messages = [*_MESSAGES.values(), *(f"{node}: an index is out of range" for node in package.failures)]
+    return _fill(
+        "header.h.in",
+        name,
+        target=package.target.triple,
+        cpu=cpu,
+        plans="\n".join(f" *   {_escaped(plan.describe()).replace('/', ' / ')}" for plan in package.plans),
+        input_count=len(inputs),
+        output_count=len(outputs),
+        max_rank=package.max_rank,
+        weights_bytes=package.weights.size,
+        state_bytes=package.state.size,
+        max_threads=threads.MAX_THREADS,
+        pool_bytes=f"{threads.FIXED_BYTES} + {threads.BYTES_PER_THREAD} * (size_t)(threads)",
+        statuses=_rows(f"{name.upper()}_{status.name} = {status.value}" for status in Status),
+        inputs=_rows([*inputs, "{NULL, NULL, 0, 0, {0}}"]),
+        outputs=_rows([*outputs, "{NULL, NULL, 0, 0, {0}}"]),
+        messages=_rows((f'"{_escaped(message)}"' for message in messages), depth=2),
+    )
+
+
+def example(package: Package, name: str) -> str:
+    shapes = ("x".join(map(str, package.example[info.name].shape)) for info in package.inputs)
+    return _fill("example.c.in", name, shapes="".join(f'"{shape}", ' for shape in shapes))
+
+
+def _fill(template: str, name: str, **fields: object) -> str:
+    text = resources.files(__package__).joinpath(template).read_text("ascii")
+    return Template(text).substitute(fields, name=name, NAME=name.upper())
+
+
+def _info(name: str, dtype: DType, shape: Sequence[Size | str]) -> str:
+    sizes = ", ".join(str(size if isinstance(size, int) else -1) for size in shape) or "0"
+    return f'{{"{_escaped(name)}", "{dtype}", {dtype.itemsize}, {len(shape)}, {{{sizes}}}}}'
+
+
+def _rows(rows: Iterable[str], depth: int = 1) -> str:
+    return ",\n".join("    " * depth + row for row in rows)
+
+
+def _escaped(text: str) -> str:
+    """Text from a model, safe inside a C string. A question mark could begin a trigraph."""
+    data = text.encode(errors="replace")
+    return "".join(f"\\{chr(x)}" if x in b'"\\?' else chr(x) if 32 <= x < 127 else f"\\{x:03o}" for x in data)
