@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TypedDict, Unpack
@@ -59,4 +60,8 @@ def model_of(graph: Graph, options: Options) -> Model:
     outputs, limit = options.get("outputs"), options.get("memory_limit")
     backend = runtime._backend(options.get("precision", "fp32"))
     compiled = Compiled(graph, backend, [outputs] if isinstance(outputs, str) else outputs)
-    return Model(compiled, PHYSICAL_MEMORY if limit is None else limit)
+    # What was left to this machine, such as the number of threads, is left to the one that unpickles the model.
+    portable = options | Options(runtime=None, outputs=None)
+    if options.get("runtime"):
+        portable |= Options(device=runtime.device, threads=runtime.threads)
+    return Model(compiled, PHYSICAL_MEMORY if limit is None else limit, functools.partial(model_of, options=portable))

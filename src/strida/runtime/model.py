@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -44,8 +44,9 @@ class _LastRun(threading.local):
 class Model:
     """A loaded model. Make one with `strida.load` or `strida.build`; call it from any number of threads."""
 
-    def __init__(self, compiled: Compiled, memory_limit: int) -> None:
+    def __init__(self, compiled: Compiled, memory_limit: int, remake: Callable[[Graph], Model]) -> None:
         self._compiled, self._memory_limit = compiled, memory_limit
+        self._remake = remake  # loads a graph with this model's options
         self._state = State(compiled.initial_state)
         self._switch = Switch()
         self._last = _LastRun()
@@ -142,9 +143,16 @@ class Model:
 
     def clone(self) -> Model:
         """A model that shares this one's weights and code. Its state starts as a copy of this one's."""
-        twin = Model(self._compiled, self._memory_limit)
+        twin = Model(self._compiled, self._memory_limit, self._remake)
         twin._state = State(self._state._arrays)
         return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the graph, weights, state and options. Its receiver compiles them for its own processor."""
+        return self._remake, (self._compiled.graph,), self._state._arrays
+
+    def __setstate__(self, arrays: Mapping[str, Any]) -> None:
+        self._state.update(arrays)
 
     def cancel(self) -> None:
         """Stops this model's runs that are under way, in any thread. Each raises `Stopped`."""
