@@ -44,9 +44,9 @@ class _LastRun(threading.local):
 class Model:
     """A loaded model. Make one with `strida.load` or `strida.build`; call it from any number of threads."""
 
-    def __init__(self, compiled: Compiled, memory_limit: int, remake: Callable[[Graph], Model]) -> None:
+    def __init__(self, compiled: Compiled, memory_limit: int, remake: Callable[[Graph], Model] | None = None) -> None:
         self._compiled, self._memory_limit = compiled, memory_limit
-        self._remake = remake  # loads a graph with this model's options
+        self._remake = remake  # loads a graph with this model's options; None in models that users never hold
         self._state = State(compiled.initial_state)
         self._switch = Switch()
         self._last = _LastRun()
