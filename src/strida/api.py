@@ -7,7 +7,6 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TypedDict, Unpack
 
-from strida import formats
 from strida.errors import InputError
 from strida.formats.files import ModelFile
 from strida.ir.graph import Graph
@@ -31,11 +30,14 @@ class Options(TypedDict, total=False):
     runtime: Runtime | None  # in place of `device` and `threads`
 
 
-def load(source: str | os.PathLike[str] | bytes, **options: Unpack[Options]) -> Model:
-    """Opens a model from a path, from bytes or from "hf://owner/repo/file". It is compiled when it first runs."""
+def load(source: str | os.PathLike[str] | bytes, *, signature: str | None = None, **options: Unpack[Options]) -> Model:
+    """Opens a model from a path, from bytes or from "hf://owner/repo/file". It is compiled when it first runs.
+
+    `signature` picks one of a TFLite model's entry points.
+    """
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         raise InputError(f"load takes a path or bytes, not a {type(source).__name__}")
-    return model_of(formats.read(ModelFile.open(source)), options)
+    return model_of(ModelFile.open(source), options, signature)
 
 
 def build(
@@ -50,7 +52,7 @@ def build(
     return model_of(graph_of(results, updates or {}), options)
 
 
-def model_of(graph: Graph, options: Options) -> Model:
+def model_of(source: Graph | ModelFile, options: Options, signature: str | None = None) -> Model:
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     runtime = options.get("runtime") or Runtime(options.get("device", "cpu"), options.get("threads"))
@@ -59,7 +61,7 @@ def model_of(graph: Graph, options: Options) -> Model:
         raise InputError(f"device and threads come from the runtime, which is {runtime}")
     outputs, limit = options.get("outputs"), options.get("memory_limit")
     backend = runtime._backend(options.get("precision", "fp32"))
-    compiled = Compiled(graph, backend, [outputs] if isinstance(outputs, str) else outputs)
+    compiled = Compiled(source, backend, [outputs] if isinstance(outputs, str) else outputs, signature)
     # What was left to this machine, such as the number of threads, is left to the one that unpickles the model.
     portable = options | Options(runtime=None, outputs=None)
     if options.get("runtime"):

@@ -27,3 +27,8 @@ class LimitError(StridaError):
 
 class Stopped(StridaError):
     """The run was cancelled or timed out."""
+
+
+def index_error(origin: str) -> InputError:
+    """Every device reports a bad index in the same words."""
+    return InputError(f"{origin}: an index is out of range")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from strida.errors import LimitError, Stopped
 from strida.ir.dtypes import Array
@@ -41,7 +41,8 @@ class Run:
     """One call of a model: when it must stop, and what it has cost so far."""
 
     flops = memory_bytes = host_steps = kernels_compiled = 0
-    replanned = False
+    replanned = resized = False
+    ended = 0.0
     observer: Observer | None = None
 
     def __init__(self, switch: Switch, timeout: float | None, memory_limit: int) -> None:
@@ -85,3 +86,17 @@ class Program(Protocol):
 
 class Backend(Protocol):
     def compile(self, inputs: Sequence[Input], outputs: Sequence[Tensor], run: Run) -> Program: ...
+
+
+@runtime_checkable
+class StoringBackend(Backend, Protocol):
+    """A back end whose programs are worth keeping on disk. It turns them into named blocks of bytes and back."""
+
+    @property
+    def identity(self) -> str:
+        """All that its programs depend on, besides the model and Strida's own code."""
+
+    def store(self, program: Any) -> dict[str, Array]:
+        """Blocks with the same name have the same content, so that plans can share them."""
+
+    def restore(self, blocks: Mapping[str, Array]) -> Program: ...

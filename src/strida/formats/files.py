@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import mmap
 import os
 from collections.abc import Callable
@@ -12,12 +13,25 @@ from strida.errors import ModelError, UnsupportedError
 
 Bytes = bytes | mmap.mmap
 
+_LARGEST_READ = 32 << 20  # larger files are mapped, so they must not be overwritten in place while a model uses them
+_CHUNK = 4 << 20
+
+
+def digest_of(data: Bytes) -> str:
+    if isinstance(data, bytes):
+        return hashlib.sha256(data).hexdigest()
+    digest = hashlib.sha256()
+    for start in range(0, min(len(data), data.size()), _CHUNK):  # reading past a truncated file's end would crash
+        digest.update(memoryview(data)[start : min(start + _CHUNK, data.size())])
+        data.madvise(mmap.MADV_DONTNEED, start, _CHUNK)  # or the whole file would count as memory in use
+    return digest.hexdigest()
+
 
 def _mapped(path: Path) -> Bytes:
     try:
         with path.open("rb") as file:
-            empty = os.fstat(file.fileno()).st_size == 0
-            return b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            small = os.fstat(file.fileno()).st_size <= _LARGEST_READ
+            return file.read() if small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
 

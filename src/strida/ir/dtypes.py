@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
+ALIGNMENT = 64  # bytes: a cache line, and the widest vector
+
 BOOL: DType = np.dtype(np.bool_)
 INT8: DType = np.dtype(np.int8)
 UINT8: DType = np.dtype(np.uint8)

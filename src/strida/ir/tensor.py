@@ -6,12 +6,13 @@ memory order of its operands, so a layout such as channels-last spreads from the
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, TypeAlias
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -87,6 +88,16 @@ class Buffer:
     @property
     def flops(self) -> Size:
         return 0
+
+
+def attributes(buffer: Buffer) -> tuple[Any, ...]:
+    """Everything that defines a buffer, apart from its operands."""
+    return type(buffer).__name__, *(getattr(buffer, name) for name in _attribute_names(type(buffer)))
+
+
+@functools.cache
+def _attribute_names(kind: type[Buffer]) -> list[str]:
+    return [field.name for field in fields(kind) if field.name != "operands"]
 
 
 @dataclass(eq=False, repr=False)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from strida.errors import ModelError
+from strida.errors import ModelError, index_error
 from strida.ir import guards
 from strida.ir.dtypes import Array, DType, is_float, is_integer
 from strida.ir.primitives import Input, Raster, Reduce
@@ -20,7 +20,6 @@ from strida.ir.tensor import Buffer, Iota, Map, Tensor
 from strida.ops.context import NeedsValue, current
 from strida.reference import value_of
 from strida.reference.elementwise import FUNCTIONS, cast
-from strida.reference.evaluator import index_error
 
 SMALL = 64  # elements; anything larger is data, not a shape
 

@@ -6,12 +6,11 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from strida.ir.dtypes import ALIGNMENT
 from strida.ir.primitives import Input, Loop
 from strida.ir.sizes import Size, hint, maximum, round_up
 from strida.ir.tensor import Buffer
 from strida.passes.schedule import Group, Step, storage_of
-
-ALIGNMENT = 64  # a cache line, and the widest vector
 
 
 class Arena(NamedTuple):

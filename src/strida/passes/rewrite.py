@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -44,16 +42,6 @@ def count_uses(results: Sequence[Tensor]) -> Counter[Buffer]:
     uses = Counter(x.buffer for x in results)
     uses.update(x.buffer for buffer in in_order(uses) for x in buffer.operands)
     return uses
-
-
-def attributes(buffer: Buffer) -> tuple[Any, ...]:
-    """Everything that defines a buffer, apart from its operands."""
-    return type(buffer).__name__, *(getattr(buffer, name) for name in _attribute_names(type(buffer)))
-
-
-@functools.cache
-def _attribute_names(kind: type[Buffer]) -> list[str]:
-    return [field.name for field in dataclasses.fields(kind) if field.name != "operands"]
 
 
 def made_by(x: Tensor, op: str) -> list[Tensor] | None:

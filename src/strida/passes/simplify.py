@@ -10,8 +10,8 @@ from typing import Any
 from strida.ir.dtypes import is_float
 from strida.ir.primitives import Raster, in_order
 from strida.ir.regions import Region, compose
-from strida.ir.tensor import COMPARISONS, Buffer, Constant, Map, Tensor, apply
-from strida.passes.rewrite import attributes, count_uses, made_by, rewrite, scalar_of
+from strida.ir.tensor import COMPARISONS, Buffer, Constant, Map, Tensor, apply, attributes
+from strida.passes.rewrite import count_uses, made_by, rewrite, scalar_of
 
 _SMALL_CONSTANT = 256  # bytes
 _STEPS = COMPARISONS | {"floor", "ceil", "round", "trunc", "rem", "cast", "bitcast"}

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from strida.errors import InputError
+from strida.errors import index_error
 from strida.ir import primitives as p
 from strida.ir.build import identity_of
 from strida.ir.dtypes import STRING, Array, is_integer
@@ -20,10 +20,6 @@ from strida.ir.tensor import Buffer, Constant, Iota, Map, Scope, Tensor
 from strida.reference.elementwise import FUNCTIONS, cast
 
 _COMBINE: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
-
-
-def index_error(origin: str) -> InputError:
-    return InputError(f"{origin}: an index is out of range")
 
 
 def value_of(tensor: Tensor) -> Array:

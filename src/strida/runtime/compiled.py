@@ -3,59 +3,87 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from strida.backends.interface import Backend
-from strida.errors import InputError
-from strida.ir.graph import Graph, TensorInfo
-from strida.ir.validate import validate
-from strida.ops.functions import check_supported
-from strida.ops.lowering import Outline
-from strida.runtime.executor import Executor
-from strida.runtime.flow import Tracer
-from strida.runtime.inputs import nearest
+from strida.backends.interface import Backend, Run, StoringBackend
+from strida.formats.files import ModelFile
+from strida.ir.dtypes import Array
+from strida.ir.graph import Graph
+from strida.runtime import cache
+from strida.runtime.plan import Position
+from strida.runtime.segment import Segment
+from strida.runtime.shortcuts import Shortcuts
+from strida.runtime.store import Interface, Store
+
+if TYPE_CHECKING:
+    from strida.runtime.executor import Executor
 
 
 class Compiled:
-    def __init__(self, graph: Graph, backend: Backend, outputs: Sequence[str] | None) -> None:
-        validate(graph)
-        self.graph = _pruned(graph if outputs is None else _with_outputs(graph, outputs))
-        check_supported(self.graph)
-        self.backend = backend
-        self.inputs, self.outputs = tuple(self.graph.inputs), tuple(self.graph.outputs)
-        self.initial_state = {name: self.graph.initializers[name].copy() for name in self.graph.state}
-        self.executor = self._executor(None)
+    """While the cache has a plan for every call, the model's file is never parsed and the compiler never imported."""
+
+    def __init__(
+        self, source: Graph | ModelFile, backend: Backend, outputs: Sequence[str] | None, signature: str | None = None
+    ) -> None:
+        self.backend, self.store = backend, None
+        self._source, self._options = source, (None if outputs is None else list(outputs), signature)
+        self._graph: Graph | None = None
+        self._reading = threading.Lock()
+        if isinstance(source, ModelFile) and len(source.data) and isinstance(backend, StoringBackend) and cache.limit():
+            self.store = Store(source, backend, self._options)
+        interface = self.store.interface(source) if self.store and isinstance(source, ModelFile) else None
+        if interface is None:
+            graph = self._graph = self._read()
+            interface = Interface(tuple(graph.inputs), tuple(graph.outputs), graph.state)
+            if self.store and isinstance(source, ModelFile):
+                self.store.add_interface(source, interface)
+        self.inputs, self.outputs, state = interface
+        self.results = [*(info.name for info in self.outputs), *state.values()]
+        self.initial_state: dict[str, Array] = {name: self.graph.initializers[name].copy() for name in state}
+        self.first = Segment(self.store, ("", Position(0)))
+        self.shortcuts = Shortcuts(self.inputs, self.results)
+
+    @property
+    def graph(self) -> Graph:
+        with self._reading:
+            if self._graph is None:
+                assert self.store and isinstance(self._source, ModelFile)
+                self.store.check_unchanged(self._source)
+                self._graph = self._read()
+        return self._graph
+
+    def _read(self) -> Graph:
+        from strida import formats
+        from strida.runtime.preparation import prepared
+
+        outputs, signature = self._options
+        graph = self._source if isinstance(self._source, Graph) else formats.read(self._source, signature)
+        self._source = prepared(graph, outputs)  # lets go of the file
+        return self._source
+
+    @functools.cached_property
+    def executor(self) -> Executor:
+        from strida.runtime.executor import Executor
+
+        executor = Executor.of_model(self.graph, self.backend, self.store)
+        executor.segments[Position(0)] = self.first
+        return executor
 
     @functools.cached_property
     def tracing_executor(self) -> Executor:
         """Follows all control flow on the host, so that the plans of ordinary runs carry no tracing code."""
-        return self._executor(Tracer(self.graph))
+        from strida.runtime.executor import Executor
 
-    def _executor(self, tracer: Tracer | None) -> Executor:
-        """Its results are the model's outputs, then the new state."""
-        graph = replace(self.graph, outputs=[*self.outputs, *map(TensorInfo, self.graph.state.values())])
-        advice = {info.name: info.shape for info in self.inputs if info.shape is not None}
-        advice |= {name: array.shape for name, array in self.initial_state.items()}
-        return Executor(Outline(graph), self.backend, advice, tracer)
+        return Executor.of_model(self.graph, self.backend, None, traced=True)
 
-
-def _with_outputs(graph: Graph, names: Sequence[str]) -> Graph:
-    defined = graph.defined()
-    for name in names:
-        if name not in defined:
-            raise InputError(f"the model has no tensor {name!r}{nearest(name, defined)}")
-    declared = {info.name: info for info in graph.inputs + graph.outputs}
-    return replace(graph, outputs=[declared.get(name, TensorInfo(name)) for name in dict.fromkeys(names)])
-
-
-def _pruned(graph: Graph) -> Graph:
-    """Without the nodes and weights that nothing needs, which may then even be unsupported."""
-    needed = {info.name for info in graph.outputs} | set(graph.state) | set(graph.state.values())
-    nodes = []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(node.reads())
-            nodes.append(node)
-    initializers = {name: array for name, array in graph.initializers.items() if name in needed}
-    return replace(graph, nodes=nodes[::-1], initializers=initializers)
+    def run(self, values: dict[str, Any], run: Run) -> list[Any]:
+        """Takes over `values`, which holds the inputs and the state. Gives the outputs, then the new state."""
+        binding = self.first.binding(values, lambda: self.executor.plan(Position(0), values, run), run)
+        if not binding.plan.is_whole_graph:
+            return self.executor.run(values, run)
+        if not self.initial_state:
+            self.shortcuts.add(binding, values)
+        binding.run(values, run)
+        return [values[name] for name in self.results]

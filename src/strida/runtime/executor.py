@@ -2,99 +2,58 @@
 
 from __future__ import annotations
 
-import random
-import threading
+import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from strida.backends.interface import Backend, Launch, Program, Run
+from strida.backends.interface import Backend, Program, Run
 from strida.errors import ModelError
-from strida.ir.graph import TensorInfo
+from strida.ir.graph import Graph, TensorInfo
 from strida.ops import functions
 from strida.ops.lowering import Environment, Outline, run_on_host, without_inputs
 from strida.ops.registry import host_step_of, lowering_of
 from strida.reference import value_of
 from strida.runtime import flow
-from strida.runtime.plan import SEED, Plan, Position
-from strida.runtime.planner import Advice, Planner
-
-MAX_PLANS = 16  # for each starting point; the one unused for longest goes first
-MAX_BINDINGS = 256
-
-_NO_SEED = np.array(0)
-_seeds = random.SystemRandom()  # also differs between forked processes
-
-
-class Binding(NamedTuple):
-    plan: Plan
-    names: list[str]
-    launch: Launch | None
-
-
-class Segment:
-    """The plans that start at one position, and which of them suits each set of sizes seen lately."""
-
-    def __init__(self) -> None:
-        self.plans: list[Plan] = []
-        # One attribute, so that other threads always see the three parts agree.
-        self.index: tuple[list[str], list[str], dict[tuple[Any, ...], Binding]] = [], [], {}
-
-    def recall(self, values: dict[str, Any]) -> Binding | None:
-        shaped, read, bindings = self.index
-        return bindings.get(_signature(values, shaped, read))
-
-    def bind(self, values: dict[str, Any]) -> Binding | None:
-        for plan in self.plans:
-            if (symbols := plan.match(values)) is not None:
-                self.plans.sort(key=lambda other: other is not plan)
-                shaped, read, bindings = self.index
-                if len(bindings) >= MAX_BINDINGS:
-                    bindings.clear()
-                binding = Binding(plan, [p.name for p in plan.inputs], plan.program and plan.program.bind(symbols))
-                bindings[_signature(values, shaped, read)] = binding
-                return binding
-        return None
-
-    def add(self, plan: Plan) -> None:
-        self.plans = [plan, *self.plans[: MAX_PLANS - 1]]
-        patterns = [pattern for plan in self.plans for pattern in plan.inputs]
-        read = {pattern.name for pattern in patterns if pattern.elements is not None}
-        self.index = list({pattern.name for pattern in patterns}), list(read), {}
-
-
-def _signature(values: dict[str, Any], shaped: list[str], read: list[str]) -> tuple[Any, ...]:
-    try:
-        key = [(values[name].shape, values[name].dtype) for name in shaped]
-        return (*key, *[values[name].tobytes() for name in read]) if read else tuple(key)
-    except AttributeError:  # an optional or a sequence where another call had a tensor
-        return (object(),)
+from strida.runtime.plan import Advice, Plan, Position
+from strida.runtime.planner import Planner
+from strida.runtime.segment import Segment
+from strida.runtime.store import Store
 
 
 class Executor:
     """Everything compiled for one graph. Any number of threads may run it at once."""
 
-    def __init__(self, outline: Outline, backend: Backend, advice: Advice, tracer: flow.Tracer | None = None) -> None:
-        self.outline, self.backend, self.advice, self.tracer = outline, backend, advice, tracer
+    def __init__(
+        self, outline: Outline, backend: Backend, advice: Advice, store: Store | None, tracer: flow.Tracer | None
+    ) -> None:
+        self.outline, self.backend, self.advice, self.store, self.tracer = outline, backend, advice, store, tracer
         self.segments: dict[Position, Segment] = {}
-        self.lock = threading.Lock()
         self.constants: dict[str, Any] = {}
         self.inner: dict[Any, Executor] = {}
         self.results = [info.name for info in outline.graph.outputs]
         self.captures = outline.graph.captures() if outline.outer else []
 
+    @classmethod
+    def of_model(cls, graph: Graph, backend: Backend, store: Store | None, traced: bool = False) -> Executor:
+        """Its results are the model's outputs, then the new state."""
+        advice = {info.name: info.shape for info in graph.inputs if info.shape is not None}
+        advice |= {name: graph.initializers[name].shape for name in graph.state}
+        outline = Outline(replace(graph, outputs=[*graph.outputs, *map(TensorInfo, graph.state.values())]))
+        return cls(outline, backend, advice, store, flow.Tracer(graph) if traced else None)
+
     def run(self, values: dict[str, Any], run: Run) -> list[Any]:
         """Takes over `values`, which holds the inputs and captured tensors, and gives the graph's outputs."""
         position, count = Position(0), len(self.outline.graph.nodes)
         while position.node < count:
-            values[SEED] = _NO_SEED
-            segment = self.segments.get(position)
-            plan, names, launch = (segment and segment.recall(values)) or self._bind(position, values, run)
-            if launch:
-                if SEED in names:
-                    values[SEED] = np.array(_seeds.getrandbits(63))
-                values.update(zip(plan.outputs, launch([values[name] for name in names], run), strict=True))
+            if position not in self.segments:
+                self.segments.setdefault(position, Segment(self.store, (self.outline.path, position)))
+            binding = self.segments[position].binding(values, functools.partial(self.plan, position, values, run), run)
+            binding.run(values, run)
+            plan = binding.plan
+            self.advice.update(plan.advice)
             position = plan.end
             if plan.then_host:
                 self._host_step(position.node, values, run)
@@ -105,16 +64,9 @@ class Executor:
                 values = {name: x for name, x in values.items() if last_use.get(name, count) >= position.node}
         return [self.fetch(name, values) for name in self.results]
 
-    def _bind(self, position: Position, values: dict[str, Any], run: Run) -> Binding:
-        with self.lock:
-            segment = self.segments.setdefault(position, Segment())
-            if (binding := segment.bind(values)) is None:
-                planner = Planner(self.outline, values, self.advice, native_flow=self.tracer is None)
-                segment.add(planner.plan(position, self.backend, run))
-                run.replanned = True
-                binding = segment.bind(values)
-            assert binding is not None, "a plan fits the call that it was made for"
-            return binding
+    def plan(self, position: Position, values: dict[str, Any], run: Run) -> Plan:
+        planner = Planner(self.outline, values, self.advice, native_flow=self.tracer is None)
+        return planner.plan(position, self.backend, run)
 
     def programs(self) -> Iterator[Program]:
         """Everything compiled so far, subgraphs included."""
@@ -161,7 +113,8 @@ class Executor:
 
     def _executor(self, key: Any, outline: Outline) -> Executor:
         if key not in self.inner:
-            self.inner[key] = Executor(outline, self.backend, dict(self.advice), self.tracer)
+            store = self.store if outline.outer else None  # an expanded function has no lasting name
+            self.inner[key] = Executor(outline, self.backend, dict(self.advice), store, self.tracer)
         return self.inner[key]
 
     def call(self, arguments: Sequence[Any], captured: dict[str, Any], run: Run) -> list[Any]:

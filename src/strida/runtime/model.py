@@ -36,9 +36,7 @@ class RunReport:
 
 class _LastRun(threading.local):
     run: Run | None = None
-    ended = 0.0
     shapes: list[Any] | None = None
-    resized = False
 
 
 class Model:
@@ -68,34 +66,36 @@ class Model:
     def run(self, inputs: Mapping[str, Any], timeout: float | None = None) -> dict[str, Any]:
         """The outputs by name, in the model's order. They are the caller's to keep."""
         run = Run(self._switch, timeout, self._memory_limit)
-        run.observer = self._observer
-        values = prepare(self._compiled.inputs, inputs)
-        shapes = [getattr(value, "shape", None) for value in values.values()]
-        if self._state:
-            results = self._run_with_state(values, run)
+        compiled, last, run.observer = self._compiled, self._last, self._observer
+        tracing = run.observer is not None or _flow_logger.isEnabledFor(logging.DEBUG)
+        if not tracing and (shortcut := compiled.shortcuts.find(inputs)):
+            launch, names, places, shapes = shortcut
+            results = launch([inputs[name] for name in names], run)
+            outputs = {name: results[place] for name, place in places}
         else:
-            results = self._execute(values, run)
-        last = self._last
-        last.resized, last.shapes = last.shapes is not None and shapes != last.shapes, shapes
-        last.run, last.ended = run, time.perf_counter()
-        return dict(zip(self._output_names, results, strict=False))
+            values = prepare(compiled.inputs, inputs)
+            shapes = [getattr(value, "shape", None) for value in values.values()]
+            results = (self._run_with_state if self._state else self._execute)(values, run, tracing)
+            outputs = dict(zip(self._output_names, results, strict=False))
+        run.resized, run.ended = last.shapes is not None and shapes != last.shapes, time.perf_counter()
+        last.shapes, last.run = shapes, run
+        return outputs
 
-    def _run_with_state(self, values: dict[str, Any], run: Run) -> list[Any]:
+    def _run_with_state(self, values: dict[str, Any], run: Run, tracing: bool) -> list[Any]:
         """Runs take turns, so that each sees the state that the one before it left."""
         state = self._state
         while not state._lock.acquire(timeout=0.02):
             run.poll()
         try:
-            results = self._execute(values | state._arrays, run)
+            results = self._execute(values | state._arrays, run, tracing)
             state._arrays = dict(zip(state._arrays, results[len(self._output_names) :], strict=True))
         finally:
             state._lock.release()
         return results
 
-    def _execute(self, values: dict[str, Any], run: Run) -> list[Any]:
+    def _execute(self, values: dict[str, Any], run: Run, tracing: bool) -> list[Any]:
         compiled = self._compiled
-        tracing = run.observer is not None or _flow_logger.isEnabledFor(logging.DEBUG)
-        executor = compiled.tracing_executor if tracing else compiled.executor
+        executor = compiled.tracing_executor if tracing else compiled
         try:
             return _owned(executor.run(dict(values), run), set(map(id, values.values())))
         except MemoryError as error:
@@ -122,11 +122,10 @@ class Model:
     @property
     def last_run(self) -> RunReport | None:
         """The calling thread's last finished run of this model, or None before it has made one."""
-        last = self._last
-        if (run := last.run) is None:
+        if (run := self._last.run) is None:
             return None
-        resize: Any = "replanned" if run.replanned else "resized" if last.resized else "none"
-        seconds = last.ended - run.started
+        resize: Any = "replanned" if run.replanned else "resized" if run.resized else "none"
+        seconds = run.ended - run.started
         return RunReport(seconds, run.flops, run.memory_bytes, run.host_steps, run.kernels_compiled, resize)
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,10 @@ from strida.ir.guards import Guard
 from strida.ir.sizes import Shape, Sym
 
 SEED = "#seed"  # the hidden input of random operators
+
+# For each tensor, which sizes are expected to stay (numbers) and which to change (names; equal names, together).
+# It only shapes the plan: if it is wrong, the plan's patterns fail to match and another is made.
+Advice: TypeAlias = dict[str, tuple[int | str, ...]]
 
 
 class Position(NamedTuple):
@@ -48,9 +52,11 @@ class Plan:
     inputs: list[Pattern]
     guards: list[Guard]
     outputs: list[str]
+    advice: Advice  # on its outputs, for the plans that follow
     program: Program | None  # None if there is nothing to compute
     end: Position
     then_host: bool  # the node at `end` runs on the host
+    is_whole_graph: bool  # it reaches the end, and computes all the graph's outputs itself
 
     def match(self, values: Mapping[str, Any]) -> dict[str, int] | None:
         """The values of the symbols, if this plan fits the call."""

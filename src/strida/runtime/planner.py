@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -18,11 +18,7 @@ from strida.limits import MAX_RANK
 from strida.ops.context import Context, NeedsHost, NeedsValue
 from strida.ops.known import SMALL
 from strida.ops.lowering import Environment, Outline
-from strida.runtime.plan import SEED, Pattern, Plan, Position, as_integers
-
-# For each tensor, which sizes are expected to stay (numbers) and which to change (names; equal names, together).
-# It only shapes the plan: if it is wrong, the plan's patterns fail to match and another is made.
-Advice: TypeAlias = dict[str, tuple[int | str, ...]]
+from strida.runtime.plan import SEED, Advice, Pattern, Plan, Position, as_integers
 
 
 class Planner:
@@ -37,10 +33,11 @@ class Planner:
     def plan(self, start: Position, backend: Backend, run: Run) -> Plan:
         with guards.recording() as recorded, self.context.active():
             end, then_host, outputs = self._lower(start, run)
-            for name, x in outputs.items():
-                self.advice[name] = tuple(size if isinstance(size, int) else str(size) for size in x.shape)
+            advice = {name: tuple(n if isinstance(n, int) else str(n) for n in x.shape) for name, x in outputs.items()}
             program = backend.compile(list(self.patterns), list(outputs.values()), run) if outputs else None
-        return Plan(list(self.patterns.values()), list(recorded), list(outputs), program, end, then_host)
+        graph = self.outline.graph
+        whole = end.node == len(graph.nodes) and all(info.name in outputs for info in graph.outputs)
+        return Plan(list(self.patterns.values()), list(recorded), list(outputs), advice, program, end, then_host, whole)
 
     def _lower(self, start: Position, run: Run) -> tuple[Position, bool, dict[str, Tensor]]:
         nodes, context = self.outline.graph.nodes, self.context

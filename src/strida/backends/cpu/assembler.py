@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
+from strida.backends.cpu.assembly import FAILURE_ADDRESS, FIRST_ARRAY, Assembly
 from strida.backends.cpu.kernel import Argument, Call, Failure, FailureFlag
 from strida.backends.cpu.runner import INSTRUCTION, MAX_ARGUMENTS, Op, Register
 from strida.errors import LimitError
@@ -15,27 +15,6 @@ from strida.passes.memory import Arena
 from strida.passes.schedule import Control, Group, Step, storage_of
 
 _PER_ELEMENT = 4  # the work of loading or storing one, in the runner's units
-
-
-@dataclass
-class Assembly:
-    """The registers are the fixed ones, one for each input and output, and then the rest in any order."""
-
-    arrays: int
-    code: list[int] = field(default_factory=list)
-    registers: list[int] = field(default_factory=list)
-    symbols: dict[str, int] = field(default_factory=dict)  # the register that each goes in, and likewise:
-    kernels: dict[str, int] = field(default_factory=dict)
-    constants: dict[str, int] = field(default_factory=dict)  # by digest
-    failures: list[str] = field(default_factory=list)  # the node for each value of Register.FAILURE, from 1
-    launches: dict[int, int] = field(default_factory=dict)  # which group the instruction at each position runs
-    arena: Size = 0
-    scratch: Size = 0
-    largest_work: Size = 0
-
-
-FAILURE_ADDRESS = len(Register)  # the register that points at Register.FAILURE
-FIRST_ARRAY = FAILURE_ADDRESS + 1
 
 
 def assemble(

@@ -1,64 +1,26 @@
-"""From primitives to a program: optimise, select templates, fuse, generate, compile, fold and assemble."""
+"""Makes programs for this processor, from primitives or from the cache."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from strida import passes
-from strida.backends.cpu import attention, gemm, jit, loops, sequential, stencil, winograd
-from strida.backends.cpu.assembler import Assembly, assemble
-from strida.backends.cpu.kernel import Call, Kernel
-from strida.backends.cpu.pool import Pool
+import llvmlite
+import numpy as np
+
+from strida.backends import codec
+from strida.backends.cpu import jit
+from strida.backends.cpu.assembly import Assembly
+from strida.backends.cpu.pool import Pool, native
 from strida.backends.cpu.program import CpuProgram, Machine
-from strida.backends.cpu.select import select
-from strida.backends.cpu.target import Target, native_target
-from strida.backends.dataflow import Accesses, with_dataflow
+from strida.backends.cpu.target import native_target
 from strida.backends.interface import Run, StepInfo
+from strida.backends.weights import ConstantStore
 from strida.ir.dtypes import Array
-from strida.ir.primitives import Input, Scan, Scatter, Sort
-from strida.ir.sizes import total
-from strida.ir.tensor import Buffer, Tensor
-from strida.kernel.llvm import emit
-from strida.passes.constants import ConstantStore
-from strida.passes.fusion import fuse
-from strida.passes.memory import plan_arena
-from strida.passes.schedule import Group, groups_in, storage_of
-
-# By the type of the anchor. Each writes a kernel and says what kind it made.
-_TEMPLATES: dict[type, Callable[[Kernel, Group], str]] = {
-    type(None): loops.loop_nest,
-    gemm.Gemm: gemm.gemm,
-    winograd.Winograd: winograd.winograd,
-    stencil.Stencil: stencil.stencil,
-    attention.TiledAttention: attention.attention,
-    Scan: sequential.scan,
-    Sort: sequential.sort,
-    Scatter: sequential.scatter,
-}
-
-
-class Draft:
-    """A program's kernels and the constants that they read. Nothing is loaded, so the target may be any processor."""
-
-    def __init__(
-        self, inputs: Sequence[Input], outputs: Sequence[Tensor], target: Target, poll: Callable[[], None]
-    ) -> None:
-        self.inputs = inputs
-        self.steps, self.results = fuse(select(passes.optimise(outputs), target))
-        self.calls: dict[Group, Call] = {}
-        for group in groups_in(self.steps):
-            poll()
-            self.calls[group] = _generate(group, target)
-        self.functions = [call.function for call in self.calls.values()]
-        tensors = (x for call in self.calls.values() for x in call.arguments if isinstance(x, Tensor))
-        self.constants = list(dict.fromkeys(x.buffer for x in tensors if x.buffer.constant))
-
-    def assemble(self, folded: Mapping[Buffer, tuple[str, Array]]) -> Assembly:
-        """`folded` is what a ConstantStore made of `constants`."""
-        arena = plan_arena(self.steps, set(self.results))
-        return assemble(self.steps, self.calls, [*self.inputs, *self.results], arena, lambda buffer: folded[buffer][0])
+from strida.ir.primitives import Input
+from strida.ir.tensor import Tensor
 
 
 class CpuBackend:
@@ -67,34 +29,58 @@ class CpuBackend:
         self.constants = ConstantStore()
 
     def compile(self, inputs: Sequence[Input], outputs: Sequence[Tensor], run: Run) -> CpuProgram:
+        # A start from the cache needs neither of these.
+        from concurrent.futures import ThreadPoolExecutor
+
+        from strida.backends.cpu.draft import Draft
+
         target = self.machine.target
         draft = Draft(inputs, outputs, target, run.poll)
         # NumPy and LLVM both release the GIL, so weights are packed while the code compiles.
         with ThreadPoolExecutor(1) as packer:
             folding = packer.submit(self.constants.fold, draft.constants, run.poll)
-            libraries, compiled = jit.load(draft.functions, target)
-        folded = folding.result()
+            libraries, compiled = jit.load(draft.functions, target, run.poll)
+        folded, steps = folding.result(), draft.describe()
         run.kernels_compiled += compiled
-        assembly = draft.assemble(folded)
         shapes = [(x.dtype, x.shape) for x in outputs]
-        infos = [_describe(group, call) for group, call in draft.calls.items()]
-        infos = with_dataflow(infos, [_accesses(group) for group in draft.calls])
-        return CpuProgram(self.machine, assembly, shapes, libraries, dict(folded.values()), infos)
+        return CpuProgram(self.machine, draft.assemble(folded), shapes, libraries, dict(folded.values()), lambda: steps)
+
+    @property
+    def identity(self) -> str:
+        target = self.machine.target
+        return f"{replace(target, features=frozenset())} {sorted(target.features)} {llvmlite.__version__}"
+
+    def store(self, program: CpuProgram) -> dict[str, Array]:
+        blocks = dict(program.constants)
+
+        def add(kind: str, content: bytes) -> str:
+            name = f"{kind}.{hashlib.sha256(content).hexdigest()[:32]}"
+            blocks[name] = np.frombuffer(content, np.uint8)
+            return name
+
+        libraries = dict.fromkeys([*native(self.machine.target).libraries, *program.libraries.values()])
+        code = [(add("code", library.code), library.names) for library in libraries]
+        sources = {step.kernel: step.source for step in program.steps}
+        steps = add("steps", codec.encode(([step._replace(source="") for step in program.steps], sources)))
+        add("program", codec.encode((program.assembly, program.outputs, code, steps)))
+        return blocks
+
+    def restore(self, blocks: Mapping[str, Array]) -> CpuProgram:
+        (head,) = (block for name, block in blocks.items() if name.startswith("program."))
+        assembly, outputs, code, steps = codec.decode(head.tobytes(), [Assembly])
+        target = self.machine.target
+        libraries = {
+            name: library
+            for block, names in code
+            for name, library in jit.load_object(blocks[block].tobytes(), names, target).items()
+        }
+        native(target)  # takes hold of the runner's code, which came with the rest
+        constants = {digest: blocks[digest] for digest in assembly.constants}
+        self.constants.arrays.update(constants)
+        kernels = {name: libraries[name] for name in assembly.kernels}
+        return CpuProgram(self.machine, assembly, outputs, kernels, constants, functools.partial(_steps, blocks[steps]))
 
 
-def _generate(group: Group, target: Target) -> Call:
-    k = Kernel(target)
-    kind = _TEMPLATES[type(group.anchor)](k, group)
-    return Call(emit(k, kind), k.arguments, k.task_count, k.most_parts, k.scratch_bytes)
-
-
-def _accesses(group: Group) -> Accesses:
-    *reads, write = (storage_of(x.buffer) for x in group.tensors)
-    return Accesses(reads, write)
-
-
-def _describe(group: Group, call: Call) -> StepInfo:
-    moved = total(x.unbroadcast().size * x.dtype.itemsize for x in group.tensors)
-    shape = group.anchor.shape if group.anchor else group.write.shape
-    function = call.function
-    return StepInfo(function.name, shape, tuple(group.origins), group.flops, moved, function.text)
+def _steps(block: Array) -> list[StepInfo]:
+    steps, sources = codec.decode(block.tobytes(), [StepInfo])
+    return [step._replace(source=sources[step.kernel]) for step in steps]

@@ -6,13 +6,15 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from strida.backends.cpu.target import Target
 from strida.kernel.llvm import Function, module
+
+_BATCH = 24  # functions in one object; LLVM cannot be interrupted, but each object repeats the tiles that it calls
 
 _lock = threading.RLock()  # LLVM's objects are not made for threads
 _numbers = itertools.count()
@@ -81,12 +83,26 @@ class Library:
         return int(self._tracker[name])
 
 
-def load(functions: Iterable[Function], target: Target) -> tuple[dict[str, Library], int]:
+def load(
+    functions: Iterable[Function], target: Target, poll: Callable[[], None] = lambda: None
+) -> tuple[dict[str, Library], int]:
     """The library of each function, and how many functions were not in the process yet."""
     wanted = {function.name: function for function in functions}
-    with _lock:
-        found = {name: library for name in wanted if (library := _loaded.get((target, name)))}
-        if missing := [name for name in wanted if name not in found]:
-            library = Library(compile_object(map(wanted.__getitem__, missing), target), missing, target)
-            found |= dict.fromkeys(missing, library)
+    found = _already_loaded(wanted, target)
+    missing = [name for name in wanted if name not in found]
+    for start in range(0, len(missing), _BATCH):
+        poll()
+        names = missing[start : start + _BATCH]
+        found |= load_object(compile_object(map(wanted.__getitem__, names), target), names, target)
     return found, len(missing)
+
+
+def load_object(code: bytes, names: Sequence[str], target: Target) -> dict[str, Library]:
+    with _lock:
+        found = _already_loaded(names, target)
+        return found if len(found) == len(names) else dict.fromkeys(names, Library(code, names, target))
+
+
+def _already_loaded(names: Iterable[str], target: Target) -> dict[str, Library]:
+    with _lock:
+        return {name: library for name in names if (library := _loaded.get((target, name)))}

@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from strida.backends.cpu.target import Target
+from strida.ir.dtypes import ALIGNMENT
 from strida.ir.sizes import Size, product, round_up
 from strida.ir.tensor import Tensor
 from strida.kernel.elementwise import stored_type
 from strida.kernel.ir import F32, I32, I64, U8, U64, Builder, Index, Type, Value
 from strida.kernel.llvm import Function
-from strida.passes.memory import ALIGNMENT
 
 
 class Failure(NamedTuple):

@@ -16,7 +16,7 @@ import numpy as np
 from strida.backends.cpu import jit, runner
 from strida.backends.cpu.runner import LINE, Shared
 from strida.backends.cpu.target import Target
-from strida.passes.constants import aligned_bytes
+from strida.backends.weights import aligned_bytes
 
 
 class Native(NamedTuple):
@@ -24,7 +24,7 @@ class Native(NamedTuple):
 
     run: Callable[[int, int], int]
     work: Callable[[int, int], None]
-    library: object
+    libraries: list[jit.Library]
 
 
 @functools.cache
@@ -35,7 +35,7 @@ def native(target: Target) -> Native:
     return Native(
         ctypes.CFUNCTYPE(word, word, word)(libraries[run.name].address(run.name)),
         ctypes.CFUNCTYPE(None, word, word)(libraries[work.name].address(work.name)),
-        libraries,
+        list(libraries.values()),
     )
 
 

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from strida.backends.cpu.assembler import FAILURE_ADDRESS, FIRST_ARRAY, Assembly
+from strida.backends.cpu.assembly import FAILURE_ADDRESS, FIRST_ARRAY, Assembly
 from strida.backends.cpu.jit import Library
 from strida.backends.cpu.pool import Pool, native
 from strida.backends.cpu.runner import WORTH_SHARING, Register
 from strida.backends.cpu.target import Target
 from strida.backends.interface import Launch, Run, StepInfo
+from strida.backends.weights import aligned_bytes
+from strida.errors import index_error
 from strida.ir.dtypes import Array, DType
 from strida.ir.sizes import Shape, evaluate
-from strida.passes.constants import aligned_bytes
-from strida.reference.evaluator import index_error
 
 _PATIENCE = 15_000_000  # nanoseconds
 _DATA_OFFSET = object.__basicsize__  # NumPy's C interface puts an array's data pointer right after the header
@@ -64,9 +65,9 @@ class CpuProgram:
         outputs: Sequence[tuple[DType, Shape]],
         libraries: Mapping[str, Library],
         constants: Mapping[str, Array],
-        steps: Sequence[StepInfo],
+        describe: Callable[[], Sequence[StepInfo]],
     ) -> None:
-        self.machine, self.assembly, self.outputs, self.steps = machine, assembly, outputs, steps
+        self.machine, self.assembly, self.outputs, self._describe = machine, assembly, outputs, describe
         self.libraries, self.constants = libraries, constants
         self.code, self.image = np.array(assembly.code, np.int64), np.array(assembly.registers, np.int64)
         for name, register in assembly.kernels.items():
@@ -75,6 +76,10 @@ class CpuProgram:
             self.image[register] = constants[digest].ctypes.data
         self.image[Register.DATA_OFFSET] = _DATA_OFFSET
         self.frames: list[Frame] = []  # that no run is using
+
+    @functools.cached_property
+    def steps(self) -> Sequence[StepInfo]:
+        return self._describe()
 
     def bind(self, values: Mapping[str, int]) -> Launch:
         assembly, pool, arenas, frames = self.assembly, self.machine.pool, self.machine.arenas, self.frames

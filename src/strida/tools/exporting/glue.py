@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from strida.backends.cpu import runner
-from strida.backends.cpu.assembler import FAILURE_ADDRESS, FIRST_ARRAY
+from strida.backends.cpu.assembly import FAILURE_ADDRESS, FIRST_ARRAY
 from strida.backends.cpu.runner import WORTH_SHARING, Register
 from strida.ir.sizes import round_up
 from strida.kernel.ir import I32, I64, U8, U64, Builder, Index, Value
 from strida.kernel.llvm import Function, emit
-from strida.passes.memory import ALIGNMENT
+from strida.ir.dtypes import ALIGNMENT
 from strida.runtime.plan import SEED
 from strida.tools.exporting import threads
 from strida.tools.exporting.linking import link, table

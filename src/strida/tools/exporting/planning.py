@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
-from strida.backends.cpu.assembler import Assembly
-from strida.backends.cpu.backend import Draft
+from strida.backends.cpu.assembly import Assembly
+from strida.backends.cpu.draft import Draft
 from strida.backends.cpu.target import Target
 from strida.backends.interface import Run, Switch
 from strida.errors import InputError, UnsupportedError
@@ -19,7 +19,7 @@ from strida.ir.tensor import Tensor
 from strida.kernel.llvm import Function
 from strida.limits import PHYSICAL_MEMORY
 from strida.ops.registry import host_step_of, lowering_of
-from strida.passes.constants import ConstantStore
+from strida.backends.weights import ConstantStore
 from strida.runtime.executor import Executor
 from strida.runtime.plan import SEED, Plan, Position
 from strida.runtime.planner import Planner

@@ -9,13 +9,11 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from strida.errors import LimitError
-from strida.ir.dtypes import Array
+from strida.ir.dtypes import ALIGNMENT, Array
 from strida.ir.primitives import in_order
 from strida.ir.sizes import hint
-from strida.ir.tensor import Buffer, Constant, Map
+from strida.ir.tensor import Buffer, Constant, Map, attributes
 from strida.limits import PHYSICAL_MEMORY
-from strida.passes.memory import ALIGNMENT
-from strida.passes.rewrite import attributes
 from strida.reference import value_of
 
 

@@ -1,0 +1,78 @@
+"""From primitives to kernels and instructions: optimise, select templates, fuse, generate and assemble."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from strida import passes
+from strida.backends.cpu import attention, gemm, loops, sequential, stencil, winograd
+from strida.backends.cpu.assembler import Assembly, assemble
+from strida.backends.cpu.kernel import Call, Kernel
+from strida.backends.cpu.select import select
+from strida.backends.cpu.target import Target
+from strida.backends.dataflow import Accesses, with_dataflow
+from strida.backends.interface import StepInfo
+from strida.ir.dtypes import Array
+from strida.ir.primitives import Input, Scan, Scatter, Sort
+from strida.ir.sizes import total
+from strida.ir.tensor import Buffer, Tensor
+from strida.kernel.llvm import emit
+from strida.passes.fusion import fuse
+from strida.passes.memory import plan_arena
+from strida.passes.schedule import Group, groups_in, storage_of
+
+# By the type of the anchor. Each writes a kernel and says what kind it made.
+_TEMPLATES: dict[type, Callable[[Kernel, Group], str]] = {
+    type(None): loops.loop_nest,
+    gemm.Gemm: gemm.gemm,
+    winograd.Winograd: winograd.winograd,
+    stencil.Stencil: stencil.stencil,
+    attention.TiledAttention: attention.attention,
+    Scan: sequential.scan,
+    Sort: sequential.sort,
+    Scatter: sequential.scatter,
+}
+
+
+class Draft:
+    """A program's kernels and the constants that they read. Nothing is loaded, so the target may be any processor."""
+
+    def __init__(
+        self, inputs: Sequence[Input], outputs: Sequence[Tensor], target: Target, poll: Callable[[], None]
+    ) -> None:
+        self.inputs = inputs
+        self.steps, self.results = fuse(select(passes.optimise(outputs), target))
+        self.calls: dict[Group, Call] = {}
+        for group in groups_in(self.steps):
+            poll()
+            self.calls[group] = _generate(group, target)
+        self.functions = [call.function for call in self.calls.values()]
+        tensors = (x for call in self.calls.values() for x in call.arguments if isinstance(x, Tensor))
+        self.constants = list(dict.fromkeys(x.buffer for x in tensors if x.buffer.constant))
+
+    def assemble(self, folded: Mapping[Buffer, tuple[str, Array]]) -> Assembly:
+        """`folded` is what a ConstantStore made of `constants`."""
+        arena = plan_arena(self.steps, set(self.results))
+        return assemble(self.steps, self.calls, [*self.inputs, *self.results], arena, lambda buffer: folded[buffer][0])
+
+    def describe(self) -> list[StepInfo]:
+        infos = [_describe(group, call) for group, call in self.calls.items()]
+        return with_dataflow(infos, [_accesses(group) for group in self.calls])
+
+
+def _generate(group: Group, target: Target) -> Call:
+    k = Kernel(target)
+    kind = _TEMPLATES[type(group.anchor)](k, group)
+    return Call(emit(k, kind), k.arguments, k.task_count, k.most_parts, k.scratch_bytes)
+
+
+def _accesses(group: Group) -> Accesses:
+    *reads, write = (storage_of(x.buffer) for x in group.tensors)
+    return Accesses(reads, write)
+
+
+def _describe(group: Group, call: Call) -> StepInfo:
+    moved = total(x.unbroadcast().size * x.dtype.itemsize for x in group.tensors)
+    shape = group.anchor.shape if group.anchor else group.write.shape
+    function = call.function
+    return StepInfo(function.name, shape, tuple(group.origins), group.flops, moved, function.text)

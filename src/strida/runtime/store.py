@@ -1,0 +1,155 @@
+"""One model's entry in the cache: its interface, its plans, and their machine code and packed weights."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import mmap
+import os
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from strida.backends import codec
+from strida.backends.interface import StoringBackend
+from strida.errors import ModelError
+from strida.formats.files import ModelFile, digest_of
+from strida.ir.dtypes import ALIGNMENT, Array
+from strida.ir.graph import TensorInfo
+from strida.ir.guards import Guard
+from strida.runtime import cache
+from strida.runtime.plan import Pattern, Plan, Position
+
+_MOST_PLANS = 64  # for one starting point
+
+
+class Interface(NamedTuple):
+    """What a model needs to know of itself before its graph is read."""
+
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    state: dict[str, str]
+
+
+class Place(NamedTuple):
+    """Where a block of bytes lies."""
+
+    file: str
+    start: int
+    size: int
+    checksum: int
+
+
+_TYPES = Interface, TensorInfo, Place, Plan, Pattern, Guard, Position
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+@functools.cache
+def _own_code() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _checksum(block: Array) -> int:
+    """Meant for accidents, and as fast as memory: a hash would take longer than the rest of a warm start."""
+    whole = block.size // 8 * 8
+    return int(block[:whole].view(np.uint64).sum()) + int(block[whole:].sum())
+
+
+class Store:
+    def __init__(self, file: ModelFile, backend: StoringBackend, options: object) -> None:
+        self.backend, self.content = backend, digest_of(file.data)
+        self.path = cache.entry_path(_digest(self.content, options, backend.identity, _own_code()))
+        self.neighbours: dict[str, str] = {}  # the digest of each file that holds weights
+        self.places: dict[str, Place] = {}
+        self.maps: dict[str, Array] = {}
+        self.lock = threading.Lock()
+
+    def interface(self, file: ModelFile) -> Interface | None:
+        if (record := cache.read_record(self.path / "interface")) is None:
+            return None
+        interface, neighbours = codec.decode(record, _TYPES)
+        self.neighbours = {name: digest_of(file.neighbour(name)) for name in neighbours}
+        with contextlib.suppress(OSError):
+            os.utime(self.path)
+        return interface if self.neighbours == neighbours else None
+
+    def add_interface(self, file: ModelFile, interface: Interface) -> None:
+        self.neighbours = {name: digest_of(data) for name, data in file.neighbours.items()}
+        cache.write_record(self.path / "interface", codec.encode((interface, self.neighbours)))
+
+    def check_unchanged(self, file: ModelFile) -> None:
+        """A model that started from the cache reads its file only when it needs a plan that is not there."""
+        now = [digest_of(data) for data in (file.data, *map(file.neighbour, self.neighbours))]
+        if now != [self.content, *self.neighbours.values()]:
+            raise ModelError(f"{file.name} has been overwritten since it was loaded; load it again")
+
+    def _plan_files(self, start: object) -> tuple[str, list[Path]]:
+        stem = _digest(start, self.neighbours)
+        return stem, sorted(self.path.glob(f"{stem}.*.plan"))
+
+    def find(self, start: object, values: Mapping[str, Any]) -> Plan | None:
+        """A stored plan that begins at `start` and fits the call."""
+        with self.lock:
+            for path in self._plan_files(start)[1]:
+                if (record := cache.read_record(path)) is None:
+                    continue
+                plan, places = codec.decode(record, _TYPES)
+                self.places |= places
+                if plan.match(values) is None:
+                    continue
+                blocks = {name: block for name, place in places.items() if (block := self._block(place)) is not None}
+                if len(blocks) == len(places):
+                    return replace(plan, program=self.backend.restore(blocks) if blocks else None)
+                with contextlib.suppress(OSError):
+                    path.unlink()
+        return None
+
+    def _block(self, place: Place) -> Array | None:
+        with contextlib.suppress(OSError, ValueError):
+            if place.file not in self.maps:
+                with (self.path / place.file).open("rb") as file:
+                    self.maps[place.file] = _mapped(file.fileno())
+            block = self.maps[place.file][place.start : place.start + place.size]
+            if block.size == place.size and _checksum(block) == place.checksum:
+                return block
+        self.maps.pop(place.file, None)
+        self.places = {name: other for name, other in self.places.items() if other.file != place.file}
+        return None
+
+    def add(self, start: object, plan: Plan) -> None:
+        with self.lock:
+            stem, others = self._plan_files(start)
+            blocks = self.backend.store(plan.program) if plan.program else {}
+            if len(others) >= _MOST_PLANS or sum(block.size for block in blocks.values()) > cache.limit():
+                return
+            whole = {file for file in {place.file for place in self.places.values()} if (self.path / file).exists()}
+            new = {
+                name: x for name, x in blocks.items() if name not in self.places or self.places[name].file not in whole
+            }
+            file, size, pieces, places = f"{_digest(*new, self.neighbours)}.blocks", 0, [], {}
+            for name, block in new.items():
+                pieces += [block, bytes(-block.size % ALIGNMENT)]
+                places[name] = Place(file, size, block.size, _checksum(block))
+                size += block.size + len(pieces[-1])
+            if not new or cache.write(self.path / file, pieces):
+                self.places |= places
+                record = codec.encode((replace(plan, program=None), {name: self.places[name] for name in blocks}))
+                cache.write_record(self.path / f"{stem}.{_digest(record)}.plan", record)
+
+
+def _mapped(descriptor: int) -> Array:
+    memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    with contextlib.suppress(AttributeError, OSError):  # not every system maps files with huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
