@@ -123,11 +123,12 @@ def compose(outer: Region, inner: Region) -> Region | None:
 
 
 def _digits_of(position: Size, weights: Shape) -> list[Size]:
+    """They add up to `position` in every call, as the last takes all that remains. They may exceed their radix."""
     digits: list[Size] = []
-    for weight in weights:
+    for weight in weights[:-1]:
         digits.append(0 if hint(position) < hint(weight) else position // weight)
         position = position - digits[-1] * weight
-    return digits
+    return [*digits, position]
 
 
 def common_shape(regions: Sequence[Region], cut: Shape) -> Shape | None:
