@@ -13,9 +13,8 @@ from strida.expr.expression import Expr
 from strida.expr.inference import Sketch, open_size
 from strida.expr.recording import apply, const, record
 from strida.expr.steps import Step
-from strida.ir.dtypes import INT64, Array, DType, is_integer
+from strida.ir.dtypes import INT64, Array, DType, is_integer, onnx_number
 from strida.ir.sizes import Size, Sym
-from strida.ops.library.casting import type_number
 
 Dim: TypeAlias = "int | OpenSize | Expr"
 Dims: TypeAlias = "Sequence[Dim] | Array"
@@ -83,7 +82,7 @@ def shape_of(x: Expr) -> tuple[int | OpenSize, ...]:
 
 
 def cast(x: Expr, dtype: DType) -> Expr:
-    return x if x.dtype == dtype else apply("Cast", x, to=type_number(dtype))
+    return x if x.dtype == dtype else apply("Cast", x, to=onnx_number(dtype))
 
 
 def as_dims(sizes: Dim | Dims) -> list[Dim]:

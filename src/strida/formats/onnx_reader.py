@@ -6,25 +6,48 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
-import onnx.inliner
 from google.protobuf.message import DecodeError
-from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from strida.errors import ModelError, UnsupportedError
 from strida.formats.files import ModelFile
-from strida.ir.dtypes import Array, DType, is_narrow
+from strida.formats.onnx_schema import AttributeProto, ModelProto, TensorProto
+from strida.ir.dtypes import STRING, Array, is_narrow, of_onnx
 from strida.ir.graph import Graph, Node, TensorInfo
+
+if TYPE_CHECKING:
+    import onnx
 
 # The metadata entry that holds state bindings, as a JSON object from initializer to new value.
 STATE_KEY = "strida.state"
 
+_ATTRIBUTE_FIELDS = {
+    AttributeProto.FLOAT: "f",
+    AttributeProto.INT: "i",
+    AttributeProto.STRING: "s",
+    AttributeProto.TENSOR: "t",
+    AttributeProto.GRAPH: "g",
+    AttributeProto.SPARSE_TENSOR: "sparse_tensor",
+    AttributeProto.TYPE_PROTO: "tp",
+}
+_LIST_FIELDS = {
+    AttributeProto.FLOATS: "floats",
+    AttributeProto.INTS: "ints",
+    AttributeProto.STRINGS: "strings",
+    AttributeProto.TENSORS: "tensors",
+    AttributeProto.GRAPHS: "graphs",
+    AttributeProto.SPARSE_TENSORS: "sparse_tensors",
+    AttributeProto.TYPE_PROTOS: "type_protos",
+}
+# Where values lie when they are not raw bytes. The other types are packed in ways that the onnx package undoes.
+_VALUE_FIELDS = {"float32": "float_data", "float64": "double_data", "int64": "int64_data"}
+_VALUE_FIELDS |= dict.fromkeys(["int32", "int16", "uint16", "int8", "uint8", "bool"], "int32_data")
+
 
 def read(file: ModelFile) -> Graph:
-    model = onnx.ModelProto()
+    model = ModelProto()
     try:
         model.ParseFromString(memoryview(file.data))  # type: ignore[arg-type]
     except DecodeError as error:
@@ -32,9 +55,11 @@ def read(file: ModelFile) -> Graph:
     if not model.HasField("graph") or not model.opset_import:
         raise ModelError(f"{file.name} is not a whole ONNX model: it lacks a graph or an opset")
     if model.functions:
+        from onnx import checker, inliner
+
         try:
-            model = onnx.inliner.inline_local_functions(model, convert_version=True)
-        except (RuntimeError, onnx.checker.ValidationError) as error:
+            model = inliner.inline_local_functions(model, convert_version=True)
+        except (RuntimeError, checker.ValidationError) as error:
             raise ModelError(f"{file.name} has invalid local functions: {error}") from error
     graph = Reader(file, opsets_of(model)).graph(model.graph)
     graph.metadata = {entry.key: entry.value for entry in model.metadata_props}
@@ -47,13 +72,6 @@ def read(file: ModelFile) -> Graph:
 
 def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in owner.opset_import}
-
-
-def dtype_of(code: int) -> DType:
-    """The dtype that an ONNX type number stands for."""
-    if code not in helper.get_all_tensor_dtypes():
-        raise ModelError(f"{code} is not an ONNX element type")
-    return helper.tensor_dtype_to_np_dtype(code)
 
 
 def _domain(name: str) -> str:
@@ -86,20 +104,23 @@ class Reader:
         return Node(proto.op_type, list(proto.input), list(proto.output), attributes, proto.name, domain, opset)
 
     def attribute(self, proto: AttributeProto) -> Any:
-        value = helper.get_attribute_value(proto)
-        return [self._plain(item) for item in value] if isinstance(value, list) else self._plain(value)
+        if proto.type in _LIST_FIELDS:
+            return [self._plain(item) for item in getattr(proto, _LIST_FIELDS[proto.type])]
+        if proto.type not in _ATTRIBUTE_FIELDS:
+            raise ModelError(f'the attribute "{proto.name}" has no type')
+        return self._plain(getattr(proto, _ATTRIBUTE_FIELDS[proto.type]))
 
     def _plain(self, value: Any) -> Any:
-        match value:
-            case bytes():
+        match type(value).__name__:
+            case "bytes":
                 return value.decode(errors="surrogateescape")
-            case TensorProto():
+            case "TensorProto":
                 return self.array(value)
-            case onnx.SparseTensorProto():
+            case "SparseTensorProto":
                 return self.dense(value)
-            case onnx.GraphProto():
+            case "GraphProto":
                 return self.graph(value)
-            case onnx.TypeProto():
+            case "TypeProto":
                 return self.info("", value)
         return value
 
@@ -115,24 +136,24 @@ class Reader:
             case "tensor_type":
                 tensor = proto.tensor_type
                 shape = tuple(_size(dim, f"{name}_{axis}") for axis, dim in enumerate(tensor.shape.dim))
-                dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
+                dtype = of_onnx(tensor.elem_type) if tensor.elem_type else None
                 return TensorInfo(name, dtype, shape if tensor.HasField("shape") else None)
             case other:
                 raise UnsupportedError(f'"{name}" has a {other}; Strida takes tensors, sequences and optionals')
 
     def array(self, proto: TensorProto) -> Array:
-        dtype = dtype_of(proto.data_type)
+        dtype = of_onnx(proto.data_type)
         if any(size < 0 for size in proto.dims):
             raise ModelError(f'the weight "{proto.name}" has the shape {list(proto.dims)}')
         try:
             if proto.data_location != TensorProto.EXTERNAL:
-                return numpy_helper.to_array(proto)
+                return _inline_array(proto)
             entries = {entry.key: entry.value for entry in proto.external_data}
             data = memoryview(self.file.neighbour(entries.get("location", "")))[int(entries.get("offset", 0)) :]
             if not is_narrow(dtype):
                 return np.frombuffer(data, dtype, math.prod(proto.dims)).reshape(proto.dims)
             packed = bytes(data[: int(entries.get("length", len(data)))])
-            return numpy_helper.to_array(TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=packed))
+            return _inline_array(TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=packed))
         except (ValueError, OverflowError) as error:
             raise ModelError(f'the weight "{proto.name}" does not hold {list(proto.dims)} values: {error}') from error
 
@@ -144,6 +165,17 @@ class Reader:
         else:
             array[tuple(indices.T)] = values
         return array
+
+
+def _inline_array(proto: TensorProto) -> Array:
+    dtype = of_onnx(proto.data_type)
+    if proto.HasField("raw_data") and dtype != STRING and not is_narrow(dtype):
+        return np.frombuffer(proto.raw_data, dtype).reshape(proto.dims)
+    if dtype.name in _VALUE_FIELDS:
+        return np.array(getattr(proto, _VALUE_FIELDS[dtype.name])).astype(dtype).reshape(proto.dims)
+    from onnx import numpy_helper
+
+    return numpy_helper.to_array(proto)
 
 
 def _size(dim: onnx.TensorShapeProto.Dimension, fallback: str) -> int | str:

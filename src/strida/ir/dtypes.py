@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from strida.errors import ModelError
+
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
@@ -20,12 +22,31 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 STRING: DType = np.dtype(object)
 
+# In the order of ONNX's type numbers, which start at 1.
+_ONNX_NAMES = (
+    "float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "object", "bool", "float16", "float64",
+    "uint32", "uint64", "complex64", "complex128", "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2",
+    "float8_e5m2fnuz", "uint4", "int4", "float4_e2m1fn", "float8_e8m0fnu", "uint2", "int2", "float6_e2m3fn",
+    "float6_e3m2fn",
+)  # fmt: skip
+
 
 def named(name: str) -> DType:
     """The dtype called `name`. ml_dtypes is slow to import, so only its own names load it."""
     if name not in np.sctypeDict:
         import ml_dtypes  # noqa: F401
     return np.dtype(name)
+
+
+def of_onnx(number: int) -> DType:
+    """The dtype that an ONNX type number stands for."""
+    if not 1 <= number <= len(_ONNX_NAMES):
+        raise ModelError(f"{number} is not an ONNX element type")
+    return named(_ONNX_NAMES[number - 1])
+
+
+def onnx_number(dtype: DType) -> int:
+    return _ONNX_NAMES.index(dtype.name) + 1
 
 
 def is_half(dtype: DType) -> bool:

@@ -16,8 +16,7 @@ from onnx import helper, numpy_helper
 
 from strida.errors import ModelError, UnsupportedError
 from strida.formats.mnn.schema import Layout
-from strida.formats.onnx_reader import dtype_of
-from strida.ir.dtypes import Array, DType
+from strida.ir.dtypes import Array, DType, of_onnx
 from strida.ir.graph import OPSET
 
 Shape = tuple[int | str | None, ...]  # an open size is a name, or None if it has none
@@ -97,7 +96,7 @@ def _result_types(op: str, facts: tuple[Any, ...], count: int, attributes: tuple
 
 def _type(tensor: onnx.TypeProto.Tensor) -> Type:
     sizes = tuple(dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None for dim in tensor.shape.dim)
-    return dtype_of(tensor.elem_type), sizes if tensor.HasField("shape") else None
+    return of_onnx(tensor.elem_type), sizes if tensor.HasField("shape") else None
 
 
 def folded(op: str, inputs: Sequence[Value | None], attributes: dict[str, Any]) -> Array | None:
@@ -141,7 +140,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "Not": np.logical_not,
     "Where": np.where,
     "Identity": lambda x: x,
-    "Cast": lambda x, to: x.astype(dtype_of(to)),
+    "Cast": lambda x, to: x.astype(of_onnx(to)),
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
     "Gather": lambda x, indices, axis=0: np.take(x, indices, axis),
     "Reshape": lambda x, shape, allowzero=0: x.reshape(shape),

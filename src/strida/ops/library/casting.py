@@ -5,34 +5,19 @@ from __future__ import annotations
 import numpy as np
 
 from strida.errors import InputError, ModelError, UnsupportedError
-from strida.ir.dtypes import BOOL, FLOAT32, FLOAT64, STRING, Array, DType, is_integer, named
+from strida.ir.dtypes import BOOL, FLOAT32, FLOAT64, STRING, Array, DType, is_integer, of_onnx
 from strida.ir.tensor import Tensor, apply, constant
 from strida.ops import narrow
 from strida.ops.context import NeedsHost
 from strida.ops.registry import host_operator, operator
 from strida.reference import value_of
 
-# In the order of ONNX's type numbers, which start at 1.
-_TYPE_NAMES = (
-    "float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "object", "bool", "float16", "float64",
-    "uint32", "uint64", "complex64", "complex128", "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2",
-    "float8_e5m2fnuz", "uint4", "int4", "float4_e2m1fn", "float8_e8m0fnu", "uint2", "int2", "float6_e2m3fn",
-    "float6_e3m2fn",
-)  # fmt: skip
-
 
 def element_type(number: int) -> DType:
-    """The dtype that an ONNX type number stands for."""
-    if not 1 <= number <= len(_TYPE_NAMES):
-        raise ModelError(f"{number} is not an ONNX element type")
-    dtype = named(_TYPE_NAMES[number - 1])
+    dtype = of_onnx(number)
     if dtype.kind == "c":
         raise UnsupportedError("complex numbers are not supported")
     return dtype
-
-
-def type_number(dtype: DType) -> int:
-    return _TYPE_NAMES.index(dtype.name) + 1
 
 
 @operator("Cast")
