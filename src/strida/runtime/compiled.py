@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +11,7 @@ from strida.formats.files import ModelFile
 from strida.ir.dtypes import Array
 from strida.ir.graph import Graph
 from strida.runtime import cache
+from strida.runtime.locks import Lock
 from strida.runtime.plan import Position
 from strida.runtime.segment import Segment
 from strida.runtime.shortcuts import Shortcuts
@@ -30,7 +30,7 @@ class Compiled:
         self.backend, self.store = backend, None
         self._source, self._options = source, (None if outputs is None else list(outputs), signature)
         self._graph: Graph | None = None
-        self._reading = threading.Lock()
+        self._reading = Lock()
         if isinstance(source, ModelFile) and len(source.data) and isinstance(backend, StoringBackend) and cache.limit():
             self.store = Store(source, backend, self._options)
         interface = self.store.interface(source) if self.store and isinstance(source, ModelFile) else None

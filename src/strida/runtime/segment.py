@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import random
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from strida.backends.interface import Launch, Run
+from strida.runtime.locks import Lock
 from strida.runtime.plan import SEED, Plan
 from strida.runtime.progress import compiling
 from strida.runtime.store import Store
@@ -41,7 +41,7 @@ class Segment:
     def __init__(self, store: Store | None, start: object) -> None:
         self.store, self.start = store, start
         self.plans: list[Plan] = []
-        self.lock = threading.Lock()
+        self.lock = Lock()
         # The inputs whose shapes matter, those whose content does, and the bindings by both. It is one attribute
         # so that other threads always see the three agree.
         self.index: tuple[list[str], list[str], dict[tuple[Any, ...], Binding]] = [], [], {}

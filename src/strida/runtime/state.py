@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from strida.errors import InputError
 from strida.ir.dtypes import Array
 from strida.ir.graph import TensorInfo
 from strida.runtime.inputs import as_array, nearest
+from strida.runtime.locks import Lock
 
 
 class State(Mapping[str, Array]):
@@ -18,7 +18,7 @@ class State(Mapping[str, Array]):
     def __init__(self, arrays: Mapping[str, Array]) -> None:
         # Arrays in here are replaced, never changed, so a stopped run has nothing to undo.
         self._arrays = dict(arrays)
-        self._lock = threading.RLock()
+        self._lock = Lock()
 
     def __getitem__(self, name: str) -> Array:
         return self._arrays[name].copy()

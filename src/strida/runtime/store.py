@@ -7,7 +7,6 @@ import functools
 import hashlib
 import mmap
 import os
-import threading
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +22,7 @@ from strida.ir.dtypes import ALIGNMENT, Array
 from strida.ir.graph import TensorInfo
 from strida.ir.guards import Guard
 from strida.runtime import cache
+from strida.runtime.locks import Lock
 from strida.runtime.plan import Pattern, Plan, Position
 
 _MOST_PLANS = 64  # for one starting point
@@ -73,7 +73,7 @@ class Store:
         self.neighbours: dict[str, str] = {}  # the digest of each file that holds weights
         self.places: dict[str, Place] = {}
         self.maps: dict[str, Array] = {}
-        self.lock = threading.Lock()
+        self.lock = Lock()
 
     def interface(self, file: ModelFile) -> Interface | None:
         if (record := cache.read_record(self.path / "interface")) is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +17,8 @@ from strida.kernel.llvm import Function, module
 
 _BATCH = 24  # functions in one object; LLVM cannot be interrupted, but each object repeats the tiles that it calls
 
-_lock = threading.RLock()  # LLVM's objects are not made for threads
+_lock = threading.RLock()  # LLVM's objects are not made for threads, nor for a fork in the middle of a call
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 _numbers = itertools.count()
 _loaded: weakref.WeakValueDictionary[tuple[Target, str], Library] = weakref.WeakValueDictionary()
 
