@@ -54,6 +54,8 @@ def read(file: ModelFile) -> Graph:
         raise ModelError(f"{file.name} is not a whole ONNX model; it may be truncated or damaged") from error
     if not model.HasField("graph") or not model.opset_import:
         raise ModelError(f"{file.name} is not a whole ONNX model: it lacks a graph or an opset")
+    if not all(0 <= entry.version < 2**31 for entry in model.opset_import):
+        raise ModelError(f"{file.name} is damaged: it names an opset that cannot exist")
     if model.functions:
         from onnx import checker, inliner
 
@@ -78,6 +80,13 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
+def _check_text(*names: str | bytes) -> None:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    for name in names:
+        if isinstance(name, bytes):
+            raise ModelError(f"the name {name!r} is not UTF-8 text; the file may be damaged")
+
+
 class Reader:
     """Turns protobuf messages into dataclasses."""
 
@@ -95,11 +104,13 @@ class Reader:
                 initializers[node.outputs[0]] = node.attributes["value"]  # some exporters store all weights this way
             else:
                 nodes.append(node)
+        _check_text(proto.name, *initializers)
         return Graph(inputs, outputs, nodes, initializers, proto.name)
 
     def node(self, proto: onnx.NodeProto) -> Node:
         domain = _domain(proto.domain)
         attributes = {attribute.name: self.attribute(attribute) for attribute in proto.attribute}
+        _check_text(proto.op_type, domain, proto.name, *proto.input, *proto.output, *attributes)
         opset = self.opsets.get(domain, 1)
         return Node(proto.op_type, list(proto.input), list(proto.output), attributes, proto.name, domain, opset)
 
@@ -125,6 +136,7 @@ class Reader:
         return value
 
     def info(self, name: str, proto: onnx.TypeProto) -> TensorInfo:
+        _check_text(name, *(dim.dim_param for dim in proto.tensor_type.shape.dim))
         match proto.WhichOneof("value"):
             case None:
                 return TensorInfo(name)

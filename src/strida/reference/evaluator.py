@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from strida.errors import index_error
+from strida.errors import LimitError, index_error
 from strida.ir import primitives as p
 from strida.ir.build import identity_of
 from strida.ir.dtypes import STRING, Array, is_integer
 from strida.ir.regions import Region
 from strida.ir.sizes import Size, evaluate
 from strida.ir.tensor import Buffer, Constant, Iota, Map, Scope, Tensor
+from strida.limits import PHYSICAL_MEMORY
 from strida.reference.elementwise import FUNCTIONS, cast
 
 _COMBINE: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -52,6 +54,7 @@ class Evaluator:
     def run_scope(self, scope: Scope | None) -> None:
         self.poll()
         for buffer in self.scopes.get(scope, []):
+            self.check_fits(buffer.tensor)
             started = time.perf_counter()
             self.arrays[buffer] = np.asarray(self.compute(buffer), buffer.dtype, order="C")
             if self.on_computed:
@@ -88,7 +91,14 @@ class Evaluator:
             shape, array.dtype, array.reshape(-1).view(np.uint8), self.size(region.offset) * item, strides
         )
 
+    def check_fits(self, x: Tensor) -> None:
+        """Views count too, as whatever reads one may well copy it. An empty one counts by its other sizes."""
+        shape = self.shape(x.shape)
+        if math.prod(filter(None, shape)) * x.dtype.itemsize > (PHYSICAL_MEMORY if all(shape) else 2**62):
+            raise LimitError(f"a tensor of the shape {list(shape)} does not fit in memory")
+
     def read(self, x: Tensor) -> Array:
+        self.check_fits(x)
         if isinstance(x.buffer, Iota):
             return self.positions(x.region)
         if x.dtype == STRING:
