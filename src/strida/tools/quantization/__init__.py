@@ -10,13 +10,13 @@ from typing import Any
 from strida import formats
 from strida.api import model_of
 from strida.errors import InputError, UnsupportedError
-from strida.formats import onnx_writer
 from strida.formats.files import ModelFile
 from strida.tools.quantization.activations import quantize_activations
 from strida.tools.quantization.editor import Editor
 from strida.tools.quantization.folding import fold_into_layers
 from strida.tools.quantization.report import OutputChange, QuantizationReport, measure_changes
 from strida.tools.quantization.weights import compress_weights
+from strida.tools.samples import make_inputs
 
 __all__ = ["OutputChange", "QuantizationReport", "quantize"]
 
@@ -54,24 +54,21 @@ def quantize(
     compress_weights(editor, bits)
     if not editor.compressed:
         raise UnsupportedError(f"{file.name} has no float32 weights to quantise; it may be quantised already")
-    onnx_writer.save(editor.finished(), destination)
+    quantized = model_of(editor.finished(), {})
+    changes = measure_changes(original, quantized, samples or calibration or [make_inputs(original)])
+    quantized.reset_state()
+    quantized.save(destination)  # last, so that a sample which does not fit leaves no file behind
 
     written = ModelFile.open(destination)
-    quantized = model_of(formats.read(written), {})
+    formats.read(written)  # finds its weights file, if it has one
     return QuantizationReport(
         original_bytes=_size(file),
         quantized_bytes=_size(written),
         weights=len(editor.compressed),
         integer_layers=integer_layers,
         measured_on="samples" if samples else "calibration" if calibration else "made-up inputs",
-        outputs=measure_changes(original, quantized, samples or calibration or [_made_up(original)]),
+        outputs=changes,
     )
-
-
-def _made_up(model):
-    from strida import tools
-
-    return tools.make_inputs(model)
 
 
 def _as_list(role: str, inputs: Samples | None) -> list[Mapping[str, Any]]:

@@ -1,0 +1,145 @@
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+
+import strida
+from strida import expr as E
+from strida.tools import quantize
+from tests.support import assert_same, check, onnxruntime_answers, parse, random
+
+
+def quantized(folder, model, **options):
+    """The report, the bytes that were written, and their graph."""
+    report = quantize(model, folder / "small.onnx", **options)
+    data = (folder / "small.onnx").read_bytes()
+    onnx.checker.check_model(data, full_check=True)
+    assert (report.original_bytes, report.quantized_bytes) == (len(model), len(data))
+    return report, data, onnx.load_from_string(data).graph
+
+
+def operators(graph):
+    return Counter(node.op_type for node in graph.node)
+
+
+def cosine(first, second):
+    return np.vdot(first, second) / np.linalg.norm(first) / np.linalg.norm(second)
+
+
+def assert_close_to_original(data, model, feeds, least_cosine):
+    for got, want in zip(onnxruntime_answers(data, feeds), onnxruntime_answers(model, feeds), strict=True):
+        assert cosine(got, want) > least_cosine
+
+
+@pytest.mark.parametrize(("bits", "share", "least_cosine"), [(8, 0.31, 0.9995), (4, 0.2, 0.98)])
+def test_weights_shrink(tmp_path, bits, share, least_cosine):
+    model = parse(
+        """g (float[n, 40, 3, 3] x) => (float[n, 50] y) {
+            c = Conv(x, k)  f = Flatten(c)  h = MatMul(f, w)  s = Softmax(h)  y = Gemm<transB=1>(h, v, b) }""",
+        opset=11, k=random(70, 40, 3, 3), w=random(70, 96), v=random(50, 96), b=random(50),
+    )  # fmt: skip
+    feeds = {"x": random(3, 40, 3, 3)}
+    report, data, _ = quantized(tmp_path, model, bits=bits, samples=[feeds])
+    got, want = check(data, feeds, atol=1e-2)(**feeds), onnxruntime_answers(model, feeds)[0]
+    assert len(data) < share * len(model) and cosine(got, want) > least_cosine
+    (change,) = report.outputs
+    assert (report.weights, report.integer_layers, report.measured_on, change.name) == (3, 0, "samples", "y")
+    assert change.cosine == pytest.approx(cosine(got, want), abs=1e-5)
+    assert change.max_error == pytest.approx(np.abs(got - want).max(), rel=1e-2)
+
+
+def test_a_tied_table_is_stored_once_and_looked_up_as_codes(tmp_path):
+    model = parse(
+        """g (int64[b, n] ids) => (float[b, n, 200] y) {
+            rows = Gather(table, ids)  t = Transpose(table)  y = MatMul(rows, t) }""",
+        table=random(200, 128) * random(200, 1),
+    )
+    report, data, graph = quantized(tmp_path, model)
+    assert len(data) < 0.3 * len(model) and report.measured_on == "made-up inputs"
+    assert {node.input[0] for node in graph.node if node.op_type == "Gather"} == {"table_codes", "table_scale"}
+    feeds = {"ids": np.array([[0, 199, -3]])}
+    check(data, feeds, atol=1e-3)
+    assert_close_to_original(data, model, feeds, 0.9999)
+
+
+def test_branches_are_quantised_and_state_is_not(tmp_path):
+    x, memory = E.input("x", (1, 32)), E.parameter(random(32, 32), name="memory")
+    y = E.cond(x.sum() > 0, lambda: x @ random(32, 32, seed=1), lambda: x @ memory)
+    model = strida.build({"y": y}, updates={memory: memory + 1}).to_bytes()
+    report, data, _ = quantized(tmp_path, model)
+    assert report.weights == 1
+    assert_same(strida.load(data).state["memory"], random(32, 32))
+    assert_close_to_original(data, model, {"x": np.abs(random(1, 32))}, 0.9999)
+
+
+def residual_network():
+    x = E.input("x", ("n", 3, 12, 12))
+    statistics = random(8), 20 + random(8, seed=1), random(8, seed=2), random(8, seed=3)
+    stem = E.max_pool(E.relu(E.batch_norm(E.conv(x, random(8, 3, 3, 3), padding=1), *statistics)), 2)
+    faint = random(8, 8, 1, 1) * np.float32([0, 1e-20, *[0.3] * 6]).reshape(8, 1, 1, 1)
+    branch = E.conv(E.conv(stem, random(8, 1, 3, 3), padding=1, groups=8).clip(0, 6), faint, random(8))
+    pooled = E.avg_pool(E.relu(stem + branch), 3).flatten(1)
+    return strida.build({"y": pooled @ random(32, 10) + random(10)}).to_bytes()
+
+
+def test_activations_stay_8_bit_from_layer_to_layer(tmp_path):
+    model, calibration = residual_network(), ({"x": random(4, 3, 12, 12, seed=seed)} for seed in range(4))
+    report, data, graph = quantized(tmp_path, model, calibration=calibration)
+    assert (report.integer_layers, report.measured_on) == (4, "calibration")
+    assert not operators(graph).keys() & {"Relu", "Clip", "BatchNormalization"}
+    makers = {name: node for node in graph.node for name in node.output}
+    residual = next(node for node in graph.node if node.op_type == "Add")
+    types = {tensor.name: tensor.data_type for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type in ("Conv", "MatMul", "MaxPool", "AveragePool") or node == residual:
+            assert {makers[name].op_type for name in node.input} == {"DequantizeLinear"}
+        if node.op_type == "Conv":
+            stored = [types[makers[name].input[0]] for name in node.input[1:]]
+            assert stored == [onnx.TensorProto.INT8, onnx.TensorProto.INT32][: len(stored)]
+    feeds = {"x": random(2, 3, 12, 12, seed=9)}
+    assert_close_to_original(data, model, feeds, 0.999)
+    assert cosine(strida.load(data)(**feeds), onnxruntime_answers(data, feeds)[0]) > 0.9999
+
+
+def test_a_clip_stays_where_saturation_cannot_replace_it(tmp_path):
+    model = parse(
+        """g (float[n, 16] x) => (float[n, 16] y, float[n, 16] r) {
+            h = MatMul(x, w)  c = Clip<min=2.0, max=5.0>(h)  p = MatMul(c, w)  r = Relu(p)  y = Gemm(r, w, b) }""",
+        opset=10, w=random(16, 16), b=random(1, 16),
+    )  # fmt: skip
+    feeds = {"x": random(20, 16)}
+    _, data, graph = quantized(tmp_path, model, calibration=[feeds])
+    assert (operators(graph)["Clip"], operators(graph)["Relu"]) == (1, 1)
+    assert_close_to_original(data, model, feeds, 0.999)
+
+
+def test_calibration_copes_with_zeros_and_infinities(tmp_path):
+    model = parse("g (float[n, 16] x) => (float[n, 16] y) { y = Gemm(x, w, b) }", w=random(16, 16), b=random(16))
+    _, data, _ = quantized(tmp_path, model, calibration=[{"x": np.full((1, 16), value)} for value in (0, np.inf)])
+    assert_same(strida.load(data)(np.zeros((1, 16))), random(16)[None], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bits": 3},
+        {"bits": 4, "calibration": [{"x": random(1, 3, 12, 12)}]},
+        {"calibration": []},
+        {"calibration": {"x": random(1, 3, 12, 12)}},
+        {"calibration": [{"wrong": random(1, 3, 12, 12)}]},
+        {"samples": [{"x": random(1, 3)}]},
+    ],
+)
+def test_mistakes_are_refused_and_nothing_is_written(tmp_path, options):
+    with pytest.raises(strida.InputError):
+        quantize(residual_network(), tmp_path / "small.onnx", **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_source_is_never_overwritten_nor_quantised_twice(tmp_path):
+    quantized(tmp_path, residual_network())
+    with pytest.raises(strida.InputError, match="the model itself"):
+        quantize(tmp_path / "small.onnx", tmp_path / "small.onnx")
+    with pytest.raises(strida.UnsupportedError, match="quantised already"):
+        quantize(tmp_path / "small.onnx", tmp_path / "smaller.onnx")
