@@ -1,0 +1,5 @@
+"""`python -m strida` is the `strida` command."""
+
+from strida.cli import main
+
+main()

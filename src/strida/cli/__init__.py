@@ -1,0 +1,54 @@
+"""The `strida` command."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import strida
+from strida.cli import converting, examining, running, system, terminal
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+for command in (
+    running.run,
+    running.bench,
+    examining.inspect,
+    examining.profile,
+    examining.compare,
+    converting.convert,
+    converting.quantize,
+    converting.export,
+    system.devices,
+    system.cache,
+):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"strida {strida.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _strida(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Runs, examines and converts ONNX, TFLite, Circle and .mnn models."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 0 for success, 1 if `compare` or `inspect` finds a problem, and 2 for an error."""
+    try:
+        app(arguments, prog_name="strida")
+    except strida.StridaError as error:
+        terminal.note(f"error: {error}")
+        raise SystemExit(2) from None
+    except OSError as error:
+        terminal.note(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+        raise SystemExit(2) from None

@@ -1,0 +1,163 @@
+"""The commands `inspect`, `profile` and `compare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from strida import tools
+from strida.api import load
+from strida.cli import options, terminal
+from strida.cli.arrays import InputReader
+from strida.runtime.inputs import describe
+from strida.tools.comparison import Comparison
+from strida.tools.inspection import PlanStep, Summary, plan_of
+from strida.tools.profiling import Profile
+from strida.tools.units import amount, duration, shape_text
+
+
+def inspect(
+    source: options.Source,
+    inputs: options.Inputs = None,
+    plan: Annotated[bool, Option("--plan", help="Run it once, and list the fused steps.")] = False,
+    code: Annotated[bool, Option("--source", help="Run it once, and print each kernel's generated code.")] = False,
+    size: options.Sizes = None,
+    device: options.Device = "cpu",
+    threads: options.Threads = None,
+    precision: options.Precision = "fp32",
+    as_json: options.Json = False,
+) -> None:
+    """Show a model's inputs, outputs, state and operators."""
+    summary = tools.inspect(source)
+    if not as_json:
+        _print_summary(summary)
+    steps: list[PlanStep] = []
+    if (plan or code) and not summary.problem:
+        model = load(source, device=device, threads=threads, precision=precision)
+        steps = plan_of(model, InputReader(model, size, None, None).complete(inputs))
+    sources = {step.kernel: step.source for step in steps if step.source}
+    if as_json:
+        listed = [{key: value for key, value in vars(step).items() if key != "source"} for step in steps]
+        extras = ({"plan": listed} if plan else {}) | ({"source": sources} if code else {})
+        terminal.print_json(vars(summary) | extras)
+    else:
+        if plan and steps:
+            terminal.say()
+            rows = ((step.plan, step.kernel, shape_text(step.shape), ", ".join(step.nodes)) for step in steps)
+            terminal.table([">Plan", "Kernel", "Shape", "Nodes"], rows)
+        for text in sources.values() if code else ():
+            terminal.say(f"\n{text}")
+    if summary.problem:
+        terminal.note(f"Unsupported: {summary.problem}")
+        raise Exit(1)
+
+
+def _print_summary(summary: Summary) -> None:
+    for heading, infos in ("Input", summary.inputs), ("Output", summary.outputs), ("State", summary.state):
+        if infos:
+            terminal.table([heading, "Type"], ((info.name, describe(info)) for info in infos))
+            terminal.say()
+    if summary.operators:
+        marks = {"compiled": "", "host": "host step", "missing": "MISSING"}
+        rows = ((use.name, use.opset, use.count, marks[use.support]) for use in summary.operators)
+        terminal.table(["Operator", ">Opset", ">Count", ""], rows)
+        nodes = sum(use.count for use in summary.operators)
+        terminal.say(f"\n{nodes} nodes, {amount(summary.weight_bytes)} of weights")
+
+
+def profile(
+    source: options.Source,
+    inputs: options.Inputs = None,
+    runs: Annotated[int, Option(help="Each step's time is its median over these.")] = 10,
+    top: Annotated[int, Option(min=0, help="How many steps to print; 0 prints all.")] = 20,
+    trace: Annotated[Path | None, Option(metavar="FILE", help="Write a Chrome trace.")] = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write a page of charts.")] = None,
+    size: options.Sizes = None,
+    seed: options.Seed = 0,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    device: options.Device = "cpu",
+    threads: options.Threads = None,
+    precision: options.Precision = "fp32",
+    as_json: options.Json = False,
+) -> None:
+    """Time each kernel of a model."""
+    model = load(source, device=device, threads=threads, precision=precision)
+    found = tools.profile(model, InputReader(model, size, mean, std, seed).complete(inputs), runs=runs)
+    if trace:
+        found.save_trace(trace)
+    if html:
+        found.save_html(html, f"{Path(source).name} on {device}")
+    if as_json:
+        rates = "gflops_per_second", "gigabytes_per_second"
+        steps = [vars(step) | {rate: getattr(step, rate) for rate in rates} for step in found.steps]
+        terminal.print_json({"seconds": found.seconds, "steps": steps})
+    else:
+        _print_profile(found, top or len(found.steps))
+
+
+def _print_profile(found: Profile, count: int) -> None:
+    rows = [
+        (
+            duration(step.seconds),
+            f"{found.share_of(step):.1%}",
+            f"{step.gflops_per_second:.1f}",
+            f"{step.gigabytes_per_second:.1f}",
+            step.calls,
+            f"{step.kind} {shape_text(step.shape)}",
+            ", ".join(step.nodes),
+        )
+        for _, step in found.hot_spots()[:count]
+    ]
+    terminal.table([">Time", ">Share", ">GFLOP/s", ">GB/s", ">Calls", "Kernel", "Nodes"], rows)
+    rest = f"; --top 0 shows the other {len(found.steps) - count}" if len(found.steps) > count else ""
+    terminal.say(f"\n{duration(found.seconds)} in {len(found.steps)} steps{rest}")
+
+
+def compare(
+    source: options.Source,
+    inputs: options.Inputs = None,
+    against: Annotated[str, Option(help="The device that is taken to be right.")] = "reference",
+    against_precision: Annotated[str, Option(help="Its precision.")] = "fp32",
+    tolerance: Annotated[
+        float | None, Option(help="As a share of a tensor's largest value. By default 0.001, or 0.03 for 16 bits.")
+    ] = None,
+    size: options.Sizes = None,
+    seed: options.Seed = 0,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    device: options.Device = "cpu",
+    threads: options.Threads = None,
+    precision: options.Precision = "fp32",
+    as_json: options.Json = False,
+) -> None:
+    """Find the tensor at which two devices or precisions part."""
+    feeds = InputReader(load(source, device="reference"), size, mean, std, seed).complete(inputs)
+    found = tools.compare(
+        source,
+        feeds,
+        device=device,
+        precision=precision,
+        threads=threads,
+        against=against,
+        against_precision=against_precision,
+        tolerance=tolerance,
+    )
+    if as_json:
+        terminal.print_json(found)
+    else:
+        _print_comparison(found, f"{device} ({precision}) and {against} ({against_precision})")
+    if found.first:
+        raise Exit(1)
+
+
+def _print_comparison(found: Comparison, sides: str) -> None:
+    rows = ((each.tensor, f"{each.error:.2g}", "agrees" if each.agrees else "DIFFERS") for each in found.outputs)
+    terminal.table(["Output", ">Error", ""], rows)
+    if (first := found.first) is None:
+        terminal.say(f"\n{sides} agree within {found.tolerance:g}")
+        return
+    terminal.say(f"\n{sides} part at the tensor {first.tensor!r}, by {first.error:.2g}")
+    terminal.say(f"It is made by {first.node}, whose inputs agree within {found.tolerance:g}")
+    for kernel, nodes in first.kernels.items():
+        terminal.say(f"  {kernel} computes {', '.join(nodes)}")

@@ -1,0 +1,38 @@
+"""The arguments and options that several commands share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Annotated
+
+from typer import Argument, Option
+
+from strida.errors import InputError
+
+Source = Annotated[str, Argument(metavar="MODEL", help="A model file or folder, or hf://owner/repo/file.")]
+Inputs = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="[INPUTS]...",
+        help=".npy, .npz or picture files, in the model's order or as NAME=FILE. Those left out are made up.",
+    ),
+]
+Sizes = Annotated[list[str] | None, Option(metavar="NAME=N", help="An open size, for pictures and made-up inputs.")]
+Seed = Annotated[int, Option(min=0, help="For made-up inputs.")]
+Mean = Annotated[str | None, Option(metavar="R,G,B", help="Taken from pixels of 0 to 1. By default ImageNet's.")]
+Std = Annotated[str | None, Option(metavar="R,G,B", help="What pixels are then divided by. By default ImageNet's.")]
+Device = Annotated[str, Option(help="One of those that `strida devices` lists.")]
+Threads = Annotated[int | None, Option(help="By default, all the cores that this process may use.")]
+Precision = Annotated[str, Option(help="Of the arithmetic on floats.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def parse_sizes(items: Iterable[str] | None) -> dict[str, int]:
+    """Each item is NAME=N, or several of those with commas between them."""
+    sizes = {}
+    for pair in (pair for item in items or () for pair in item.split(",")):
+        name, _, value = (part.strip() for part in pair.rpartition("="))
+        if not name or not value.isdecimal():
+            raise InputError(f"--size takes NAME=N with a whole number, such as batch=4, not {pair!r}")
+        sizes[name] = int(value)
+    return sizes

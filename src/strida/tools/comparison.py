@@ -1,0 +1,162 @@
+"""Runs a model in two ways, and finds the tensor at which the results part."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from strida.api import load
+from strida.errors import InputError
+from strida.ir.dtypes import BOOL, STRING, Array, is_half, is_integer
+from strida.ir.graph import Graph
+from strida.runtime.devices import Runtime
+from strida.runtime.model import Model
+from strida.tools.samples import make_inputs
+
+_TOLERANCE, _HALF_TOLERANCE = 1e-3, 3e-2
+_NOISE = 1e-6  # a difference this small counts for nothing, even in a tensor of zeros
+_MASK = 1e30  # values beyond this stand for infinity, and say nothing about a tensor's scale
+
+
+@dataclass(frozen=True)
+class Difference:
+    """`error` is the largest difference, as a share of the tensor's largest value.
+
+    It is infinite if shapes, types, strings, booleans, wide integers, NaNs or infinities differ.
+    """
+
+    tensor: str
+    error: float
+    agrees: bool
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """A tensor that differs although everything that its node reads agrees."""
+
+    tensor: str
+    error: float
+    node: str
+    kernels: dict[str, tuple[str, ...]]  # that compute the node, each with all the nodes fused into it
+
+
+@dataclass(frozen=True)
+class Comparison:
+    tolerance: float
+    outputs: list[Difference]  # and the new values of the state
+    first: Divergence | None  # None if all agree
+
+
+def compare(
+    source: str | os.PathLike[str] | bytes,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    device: str = "cpu",
+    precision: str = "fp32",
+    threads: int | None = None,
+    against: str = "reference",
+    against_precision: str = "fp32",
+    tolerance: float | None = None,
+) -> Comparison:
+    """Holds one device and precision against another. Missing inputs are made up."""
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise InputError(f"the tolerance must be a number from 0 up, not {tolerance}")
+    model = load(source, device=against, threads=threads, precision=against_precision)
+    graph = model._compiled.graph
+    if tolerance is None:
+        halves = any(info.dtype is not None and is_half(info.dtype) for info in graph.inputs + graph.outputs)
+        tolerance = _TOLERANCE if precision == against_precision == "fp32" and not halves else _HALF_TOLERANCE
+    sides = [(Runtime(device, threads), precision), (Runtime(against, threads), against_precision)]
+    probe = _Probe(source, make_inputs(model, inputs), sides, tolerance)
+    results = probe.measure([*(info.name for info in graph.outputs), *graph.state.values()])
+    wrong = [difference for difference in results.differences if not difference.agrees]
+    return Comparison(tolerance, results.differences, _search(graph, probe, wrong, results.model) if wrong else None)
+
+
+@dataclass
+class _Results:
+    differences: list[Difference]
+    model: Model  # of the side under test
+
+
+@dataclass
+class _Probe:
+    source: str | os.PathLike[str] | bytes
+    feeds: Mapping[str, Any]
+    sides: Sequence[tuple[Runtime, str]]
+    tolerance: float
+
+    def measure(self, names: Sequence[str]) -> _Results:
+        models = [load(self.source, runtime=r, precision=precision, outputs=names) for r, precision in self.sides]
+        got, want = (model.run(self.feeds) for model in models)
+        errors = {name: _error(got[name], want[name]) for name in want}
+        return _Results([Difference(name, e, e <= self.tolerance) for name, e in errors.items()], models[0])
+
+
+def _search(graph: Graph, probe: _Probe, wrong: Sequence[Difference], model: Model) -> Divergence:
+    """Bisects among the tensors that a wrong one depends on.
+
+    Fetching a tensor keeps its node from being fused with later ones, which could hide the fault. So each probe
+    fetches a single tensor, and everything before that is compiled as it is in the whole model.
+    """
+    makers = {name: node for node in graph.nodes for name in node.outputs if name}
+    order = {name: position for position, name in enumerate(makers)}
+
+    def sources(name: str) -> list[str]:
+        return [read for read in makers[name].reads() if read in makers] if name in makers else []
+
+    def ancestors(name: str) -> set[str]:
+        found, pending = set(), sources(name)
+        while pending:
+            if (read := pending.pop()) not in found:
+                found.add(read)
+                pending += sources(read)
+        return found
+
+    culprit = min(wrong, key=lambda difference: order.get(difference.tensor, -1))
+    tested: set[str] = set()
+    presumed: set[str] = set()  # to be right, because something made from them is
+    while True:
+        suspects = sorted(ancestors(culprit.tensor) - presumed - tested, key=order.__getitem__)
+        # A node such as Relu can mask an error, so the culprit's own inputs are never just presumed right.
+        suspects = suspects or [name for name in sources(culprit.tensor) if name not in tested]
+        if not suspects:
+            break
+        name = suspects[len(suspects) // 2]
+        tested.add(name)
+        results = probe.measure([name])
+        if results.differences[0].agrees:
+            presumed |= ancestors(name)
+        else:
+            culprit, model = results.differences[0], results.model
+    label = makers[culprit.tensor].label if culprit.tensor in makers else ""
+    steps = (step for program in model._compiled.executor.programs() for step in program.steps)
+    kernels = {step.kernel: step.origins for step in steps if label in step.origins}
+    return Divergence(culprit.tensor, culprit.error, label, kernels)
+
+
+def _error(got: Any, want: Any) -> float:
+    if isinstance(got, list) and isinstance(want, list) and len(got) == len(want):
+        return max(map(_error, got, want), default=0.0)
+    if not (isinstance(got, np.ndarray) and isinstance(want, np.ndarray)):
+        return 0.0 if got is want is None else math.inf
+    if (got.dtype, got.shape) != (want.dtype, want.shape):
+        return math.inf
+    if want.dtype in (STRING, BOOL) or (is_integer(want.dtype) and want.itemsize > 1):
+        return 0.0 if np.array_equal(got, want) else math.inf
+    # Quantised values may round either way.
+    return _relative_error(got.astype(np.float64), want.astype(np.float64), 1 if is_integer(want.dtype) else _NOISE)
+
+
+def _relative_error(got: Array, want: Array, noise: float) -> float:
+    finite = np.isfinite(got) & np.isfinite(want)
+    if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
+        return math.inf
+    gaps, sizes = np.abs(got[finite] - want[finite]), np.abs(want[finite])
+    scale = sizes[sizes < _MASK].max(initial=noise)
+    return float((gaps / np.maximum(sizes, scale))[gaps > noise].max(initial=0.0))

@@ -1,0 +1,187 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from strida.cli import main
+from tests.support import assert_same, onnxruntime_answers, parse, random
+
+A, B, W = random(2, 3), random(2, 3, seed=1), random(64, 64)
+MODELS = {
+    "sub.onnx": parse("g (float[n, 3] a, float[n, 3] b) => (float[n, 3] file) { file = Sub(a, b) }"),
+    "dense.onnx": parse("g (float[n, 64] x) => (float[n, 64] y) { h = MatMul(x, w)  y = Relu(h) }", w=W),
+    "colour.onnx": parse("g (float[n, 3, h, w] x) => (float[n, 3, 1, 1] y) { y = GlobalAveragePool(x) }"),
+    "lacking.onnx": parse("g (float[3] x) => (float[3] y) { r = Relu(x)  y = com.microsoft.Unheard(r) }"),
+    "loop.onnx": parse(
+        """g (int64 trips, float x) => (float y) { y = Loop(trips, , x) <body =
+            b (int64 i, bool on, float v) => (bool again, float next) { again = Identity(on)  next = Add(v, v) }> }"""
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, model in MODELS.items():
+        Path(name).write_bytes(model)
+    np.save("a.npy", A)
+    np.save("b.npy", B)
+    np.savez("named.npz", b=B, a=A)
+    np.savez("listed.npz", A, B)
+    Image.new("RGB", (40, 30), (0, 255, 51)).save("green.png")
+    Path("labels.txt").write_bytes(b"\xef\xbb\xbfred\r\ngreen\r\nblue\r\n\r\n")
+    Path("config.json").write_text('{"id2label": {"2": "blue", "0": "red", "1": "green"}}')
+
+
+@pytest.fixture
+def strida(capsys):
+    """Runs a command line, checks its exit status, and gives what it printed."""
+
+    def command(line, status=0):
+        with pytest.raises(SystemExit) as stop:
+            main(line.split())
+        printed = capsys.readouterr()
+        assert stop.value.code == status, printed.err
+        return json.loads(printed.out) if "--json" in line else printed.out + printed.err
+
+    return command
+
+
+@pytest.mark.parametrize("inputs", ["a.npy b.npy", "b=b.npy a=a.npy", "b.npy a=named.npz", "named.npz", "listed.npz"])
+def test_inputs_by_position_and_by_name(strida, inputs):
+    printed = strida(f"run sub.onnx {inputs} --threads 1 -o out.npz --json")
+    assert_same(np.load("out.npz")["file"], A - B)
+    assert_same(np.float32(printed["outputs"]["file"]["values"]), A - B)
+
+
+def test_inputs_are_made_up_and_said_to_be(strida):
+    printed = strida("run sub.onnx --size n=5")
+    assert "Made up: a [n=5, 3], b [n=5, 3]" in printed and "[5, 3]  from" in printed
+
+
+@pytest.mark.parametrize("labels", ["labels.txt", "config.json"])
+def test_a_picture_gets_its_label(strida, labels):
+    (classes,) = strida(f"run colour.onnx green.png --labels {labels} --json")["classes"]
+    assert [guess["label"] for guess in classes] == ["green", "blue", "red"]
+    assert sum(guess["score"] for guess in classes) == pytest.approx(1)
+    assert "blue" not in strida(f"run colour.onnx green.png --labels {labels} --top 1")
+
+
+@pytest.mark.parametrize(
+    ("declared", "options", "corner"),
+    [
+        ("float[1, 3, 2, 5]", "", [-0.485 / 0.229, 0.544 / 0.224, -0.206 / 0.225]),
+        ("float[1, 2, 5, 3]", "--mean 0.5 --std 0.5", [-1, 1, -0.6]),
+        ("float[1, 1, 2, 5]", "--mean 0 --std 1", [156 / 255]),
+        ("uint8[1, 2, 5, 3]", "", [0, 255, 51]),
+        ("int8[3, 2, 5]", "", [-128, 127, -77]),
+    ],
+)
+def test_a_picture_is_fitted_to_the_input(strida, declared, options, corner):
+    Path("same.onnx").write_bytes(parse(f"g ({declared} x) => ({declared} y) {{ y = Identity(x) }}"))
+    pixels = np.array(strida(f"run same.onnx green.png {options} --device reference --json")["outputs"]["y"]["values"])
+    first = pixels[0, 0, 0] if pixels.shape[-1] == 3 else pixels[..., 0, 0].ravel()
+    assert first == pytest.approx(corner, abs=0.005)
+
+
+def test_flow_is_traced_and_a_long_run_stopped(strida):
+    assert "Call to $1 (body)\nReturn from $1" in strida("run loop.onnx --trace-flow")
+    np.save("trips.npy", np.int64(2**60))
+    assert "timeout" in strida("run loop.onnx trips.npy --timeout 0.2", status=2)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run absent.onnx", "cannot read absent.onnx"),
+        ("run a.npy", "a NumPy array, not a model"),
+        ("run lacking.onnx", "com.microsoft.Unheard"),
+        ("run sub.onnx absent.npy", "absent.npy: No such file"),
+        ("run sub.onnx c=a.npy", "no input 'c'; it takes 'a', 'b'"),
+        ("run sub.onnx a=a.npy a=b.npy", "given twice"),
+        ("run sub.onnx a.npy b.npy a.npy", "none left for a.npy"),
+        ("run dense.onnx a.npy", "expected float32 [n, 64]"),
+        ("run dense.onnx named.npz", "which named.npz holds"),
+        ("run sub.onnx green.png", "is a picture, but the input 'a'"),
+        ("run colour.onnx labels.txt", "cannot read the picture"),
+        ("run colour.onnx green.png --mean 1,2", "--mean has 2 numbers"),
+        ("run colour.onnx green.png --std 0", "must not be 0"),
+        ("run dense.onnx --labels labels.txt", "3 labels, but no output"),
+        ("run sub.onnx --size m=2", "no open size 'm'; it has 'n'"),
+        ("run sub.onnx --size n=many", "NAME=N"),
+        ("run sub.onnx --size n=99999999999999", "does not fit in memory"),
+        ("run sub.onnx -o absent/out.npz", "absent/out.npz: No such file"),
+        ("run sub.onnx --device gpu", "no device 'gpu'"),
+        ("bench sub.onnx --runs 0", "1 or more"),
+        ("convert sub.onnx -o sub.onnx", "the model itself"),
+    ],
+)
+def test_mistakes_get_a_message(strida, line, message):
+    assert message in strida(line, status=2)
+
+
+def test_pickled_arrays_are_refused(strida):
+    np.save("objects.npy", np.array([{}]))
+    assert "cannot read the arrays" in strida("run sub.onnx objects.npy", status=2)
+
+
+def test_inspect_shows_the_plan_and_its_code(strida):
+    found = strida("inspect dense.onnx --plan --source --json")
+    assert found["inputs"] == [{"name": "x", "dtype": "float32", "shape": ["n", 64], "kind": "tensor"}]
+    (step,) = found["plan"]
+    assert step["nodes"] == ['MatMul "h"', 'Relu "y"'] and "define" in found["source"][step["kernel"]]
+    assert 'MatMul "h", Relu "y"' in strida("inspect dense.onnx --plan")
+
+
+def test_inspect_marks_what_is_missing(strida):
+    lines = [line.split() for line in strida("inspect lacking.onnx --plan", status=1).splitlines()]
+    assert ["com.microsoft.Unheard", "1", "1", "MISSING"] in lines and ["Relu", "21", "1"] in lines
+
+
+def test_names_cannot_steer_the_terminal(strida):
+    proto = onnx.load_from_string(MODELS["sub.onnx"])
+    proto.graph.output[0].name = proto.graph.node[0].output[0] = "[/red]\x1b[2J"
+    onnx.save(proto, "odd.onnx")
+    assert r"[/red]\x1b[2J" in strida("inspect odd.onnx")
+
+
+def test_bench_profile_and_compare(strida):
+    assert strida("bench dense.onnx --runs 3 --json")["runs"] == 3
+    assert "over 3 runs" in strida("bench dense.onnx --runs 3")
+    assert 'MatMul "h", Relu "y"' in strida("profile dense.onnx --trace trace.json --html page.html")
+    assert Path("trace.json").exists() and Path("page.html").exists()
+    assert strida("profile dense.onnx --json")["steps"][0]["gflops_per_second"] > 0
+    assert "agree within 0.001" in strida("compare dense.onnx")
+    assert strida("compare dense.onnx --json")["first"] is None
+
+
+def test_compare_fails_when_results_part(strida):
+    Path("noise.onnx").write_bytes(parse("g (float[9] x) => (float[9] y) { r = RandomNormalLike(x)  y = Add(r, x) }"))
+    assert "part at the tensor 'r'" in strida("compare noise.onnx", status=1)
+
+
+def test_convert_quantize_and_export(strida):
+    x = random(2, 64)
+    strida("convert dense.onnx -o copy.onnx")
+    assert_same(onnxruntime_answers("copy.onnx", {"x": x})[0], np.maximum(x @ W, 0))
+    assert strida("quantize dense.onnx -o small.onnx --json")["quantized_bytes"] < len(MODELS["dense.onnx"]) / 2
+    Path("typical").mkdir()
+    np.save("typical/x.npy", x)
+    assert strida("quantize dense.onnx -o int8.onnx --calibration typical --json")["integer_layers"] == 1
+    assert len(strida("export dense.onnx -o out --name dense --size n=1 --size n=8 --json")["plans"]) == 2
+    assert Path("out/dense.h").exists()
+
+
+def test_devices(strida):
+    assert {"cpu", "reference"} <= {device["name"] for device in strida("devices --json")}
+
+
+def test_the_module_runs_as_a_program():
+    done = subprocess.run([sys.executable, "-m", "strida", "run", "absent.onnx"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr == "error: cannot read absent.onnx: No such file or directory\n"
