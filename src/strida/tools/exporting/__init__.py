@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from strida.api import load
+from strida.backends.cpu.backend import CpuBackend
 from strida.errors import InputError
 from strida.runtime.model import Model
 from strida.tools.exporting import glue, sources
@@ -48,8 +49,10 @@ def export(
         raise InputError(f"the name {name!r} begins C symbols, so it must be a letter and then letters, digits or _")
     processor, cpu = choose_target(target, cpu)
     model = model if isinstance(model, Model) else load(model, threads=1)
+    if isinstance(backend := model._compiled.backend, CpuBackend):
+        processor = replace(processor, allows_bfloat16=backend.machine.target.allows_bfloat16)
     package = Package(model, example_calls(model, sizes, examples), processor)
-    contents = {
+    contents: dict[str, Sequence[bytes | memoryview]] = {
         f"{name}.o": [glue.object_file(package, name)],
         f"{name}.h": [sources.header(package, name, cpu).encode()],
         f"{name}.weights": package.weights.pieces,
@@ -63,4 +66,4 @@ def export(
                 files[file.name] = sum(map(file.write, pieces))
     except OSError as error:
         raise InputError(f"cannot write to {os.fspath(folder)!r}: {error.strerror}") from error
-    return Export(processor.triple, cpu, files, [plan.describe() for plan in package.plans])
+    return Export(processor.triple, cpu, files, package.coverage)

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from strida.backends.cpu import runner
 from strida.backends.cpu.assembly import FAILURE_ADDRESS, FIRST_ARRAY
 from strida.backends.cpu.runner import WORTH_SHARING, Register
+from strida.ir.dtypes import ALIGNMENT
 from strida.ir.sizes import round_up
 from strida.kernel.ir import I32, I64, U8, U64, Builder, Index, Value
 from strida.kernel.llvm import Function, emit
-from strida.ir.dtypes import ALIGNMENT
 from strida.runtime.plan import SEED
 from strida.tools.exporting import threads
 from strida.tools.exporting.linking import link, table
@@ -116,7 +116,7 @@ class _Attempt:
         fixed = sizes.evaluate(ALIGNMENT + self.register_bytes + self.package.state.size)  # with room to align it
         needed = fixed + arena + scratch * self.threads
         for (tensor, _), shape in zip(self.outputs, shapes, strict=True):
-            for word, value in enumerate([len(shape), *shape], Field.RANK):
+            for word, value in enumerate([k.value(len(shape)), *shape], Field.RANK):
                 (tensor + word).store(value)
         with k.when(is_null(self.workspace)):
             for tensor, size in written:

@@ -9,10 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from strida.backends.cpu.target import Target
+from strida.backends.weights import ConstantStore
 from strida.errors import InputError, UnsupportedError
-from strida.ir.dtypes import Array
-from strida.passes.constants import ConstantStore
-from strida.passes.memory import ALIGNMENT
+from strida.ir.dtypes import ALIGNMENT, Array
 from strida.runtime.model import Model
 from strida.runtime.plan import SEED
 from strida.tools.exporting.examples import Example
@@ -56,6 +55,7 @@ class Package:
             if all(plan.conditions.match(values) is None for plan in self.plans):
                 self.plans.append(WholePlanner(model._compiled.executor, example, values).native_plan(target, store))
         self._check_types(examples)
+        self.coverage = [plan.describe({info.name for info in self.inputs}) for plan in self.plans]
         ranks = [x.rank for plan in self.plans for x in plan.outputs[: len(self.outputs)]]
         self.max_rank = max(1, *ranks, *(self.example[info.name].ndim for info in self.inputs))
         self.failures = list(dict.fromkeys(node for plan in self.plans for node in plan.assembly.failures))

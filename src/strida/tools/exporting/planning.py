@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -10,18 +10,19 @@ from strida.backends.cpu.assembly import Assembly
 from strida.backends.cpu.draft import Draft
 from strida.backends.cpu.target import Target
 from strida.backends.interface import Run, Switch
+from strida.backends.weights import ConstantStore
 from strida.errors import InputError, UnsupportedError
 from strida.ir import guards
 from strida.ir.dtypes import Array
 from strida.ir.primitives import Input
-from strida.ir.sizes import Shape, Sym, hint
+from strida.ir.sizes import hint
 from strida.ir.tensor import Tensor
 from strida.kernel.llvm import Function
 from strida.limits import PHYSICAL_MEMORY
+from strida.ops.context import NeedsValue
 from strida.ops.registry import host_step_of, lowering_of
-from strida.backends.weights import ConstantStore
 from strida.runtime.executor import Executor
-from strida.runtime.plan import SEED, Plan, Position
+from strida.runtime.plan import Plan, Position
 from strida.runtime.planner import Planner
 from strida.tools.exporting.examples import Example
 
@@ -34,12 +35,12 @@ class NativePlan:
     functions: list[Function]
     constants: dict[str, Array]  # by digest
 
-    def describe(self) -> str:
-        """The calls that it covers."""
+    def describe(self, inputs: Collection[str]) -> str:
+        """The calls that it covers. State shows only where the plan depends on its content."""
         parts = [
-            f"{pattern.name} {_listed(pattern.shape)}" + (f" = {_listed(pattern.elements)}" if pattern.elements else "")
+            f"{pattern.name} {list(pattern.shape)}" + (f" = {list(pattern.elements)}" if pattern.elements else "")
             for pattern in self.conditions.inputs
-            if pattern.name != SEED
+            if pattern.name in inputs or pattern.elements
         ]
         limits = " and ".join(f"{guard.size} {guard.relation} 0" for guard in self.conditions.guards)
         return (", ".join(parts) or "every call") + (f" where {limits}" if limits else "")
@@ -49,6 +50,7 @@ class WholePlanner(Planner):
     def __init__(self, executor: Executor, example: Example, values: Mapping[str, Array]) -> None:
         super().__init__(executor.outline, values, dict(executor.advice), native_flow=True)
         self.results, self.example = executor.results, example
+        self.withheld: dict[str, str] = {}  # by a node's label, the input whose content it asked for in vain
 
     def native_plan(self, target: Target, store: ConstantStore) -> NativePlan:
         run = Run(Switch(), None, PHYSICAL_MEMORY)
@@ -62,13 +64,18 @@ class WholePlanner(Planner):
             draft = Draft(list(self.patterns), outputs, target, run.poll)
             folded = store.fold(draft.constants, run.poll)
             assembly = draft.assemble(folded)
-        conditions = Plan(list(self.patterns.values()), list(recorded), self.results, None, end, False)
+        conditions = Plan(list(self.patterns.values()), list(recorded), self.results, {}, None, end, False, True)
         return NativePlan(conditions, outputs, assembly, draft.functions, dict(folded.values()))
 
     def _read(self, buffer: Input) -> Array:
-        if buffer.name not in self.example.given:
-            raise InputError(f"the content of {buffer.name!r} decides a shape, so the export needs an example of it")
-        return super()._read(buffer)
+        """Made-up content is withheld, or the plan would fit little else. An If then compiles both its branches."""
+        if buffer.name in self.example.given:
+            return super()._read(buffer)
+        pending = (
+            node for node in self.outline.graph.nodes if self.environment.tensors.keys().isdisjoint(node.outputs)
+        )
+        self.withheld[next(node.label for node in pending if not self.outline.is_folded(node))] = buffer.name
+        raise NeedsValue
 
     def _check_state(self, outputs: Sequence[Tensor]) -> None:
         for name, new in zip(reversed(self.outline.graph.state), reversed(outputs), strict=False):
@@ -82,13 +89,11 @@ class WholePlanner(Planner):
     def _refuse(self, index: int) -> NoReturn:
         """Names the node that ended the plan, and those after it that never compile."""
         first, *rest = self.outline.graph.nodes[index:]
+        if name := self.withheld.get(first.label):
+            raise InputError(f"{first.label}: the content of {name!r} decides a shape; give an example of it")
         on_host = [n for n in rest if host_step_of(n) and not lowering_of(n) and not self.outline.is_folded(n)]
         labels = ", ".join(node.label for node in [first, *on_host])
         raise UnsupportedError(
             f"cannot export {labels}: exported code has no host steps, and no sizes that depend on computed data. "
             "Load the model with outputs=[...] to export the part before that"
         )
-
-
-def _listed(sizes: Shape) -> str:
-    return f"[{', '.join(str(size).lstrip('#') if isinstance(size, Sym) else str(size) for size in sizes)}]"

@@ -38,7 +38,7 @@ def header(package: Package, name: str, cpu: str) -> str:
         name,
         target=package.target.triple,
         cpu=cpu,
-        plans="\n".join(f" *   {_escaped(plan.describe()).replace('/', ' / ')}" for plan in package.plans),
+        plans="\n".join(f" *   {_escaped(plan).replace('/', ' / ')}" for plan in package.coverage),
         input_count=len(inputs),
         output_count=len(outputs),
         max_rank=package.max_rank,
