@@ -177,6 +177,15 @@ def test_convert_quantize_and_export(strida):
     assert Path("out/dense.h").exists()
 
 
+def test_the_cache_is_shown_and_cleared(strida, monkeypatch, tmp_path):
+    monkeypatch.setenv("STRIDA_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("STRIDA_CACHE_LIMIT", "100000000")
+    for _ in "cold", "warm":
+        assert len(strida("inspect dense.onnx --plan --json")["plan"]) == 1
+    assert strida("cache --json")["entries"] == 1
+    assert "0 entries" in strida("cache --clear")
+
+
 def test_devices(strida):
     assert {"cpu", "reference"} <= {device["name"] for device in strida("devices --json")}
 

@@ -42,7 +42,7 @@ def test_a_long_kernel_counts_once():
 def test_host_steps_are_shown():
     text = "g (float[4] x) => (float[4] y) { s = SequenceConstruct(x)  y = ConcatFromSequence<axis = 0>(s) }"
     steps = profile(strida.load(parse(text), threads=1), runs=2).steps
-    assert [step.nodes for step in steps if step.kernel == "host"][0] == ('SequenceConstruct "s"',)
+    assert next(step.nodes for step in steps if step.kernel == "host") == ('SequenceConstruct "s"',)
 
 
 def test_the_trace_nests_calls(tmp_path):

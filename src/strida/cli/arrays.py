@@ -100,7 +100,7 @@ def _load(path: Path) -> dict[str, Array] | None:
 
 def flattened(outputs: Mapping[str, Any]) -> dict[str, Array]:
     """With the items of a sequence as NAME.0, NAME.1 and so on, and without empty optionals."""
-    arrays = {}
+    arrays: dict[str, Array] = {}
     for name, value in outputs.items():
         if isinstance(value, list):
             arrays |= {f"{name}.{position}": item for position, item in enumerate(value)}

@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from strida.api import load
+from strida.api import Options, load, model_of
 from strida.errors import InputError
 from strida.ir.dtypes import BOOL, STRING, Array, is_half, is_integer
 from strida.ir.graph import Graph
-from strida.runtime.devices import Runtime
 from strida.runtime.model import Model
 from strida.tools.samples import make_inputs
 
@@ -66,16 +65,19 @@ def compare(
     """Holds one device and precision against another. Missing inputs are made up."""
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"the tolerance must be a number from 0 up, not {tolerance}")
-    model = load(source, device=against, threads=threads, precision=against_precision)
+    model = load(source, device="reference")
     graph = model._compiled.graph
     if tolerance is None:
         halves = any(info.dtype is not None and is_half(info.dtype) for info in graph.inputs + graph.outputs)
         tolerance = _TOLERANCE if precision == against_precision == "fp32" and not halves else _HALF_TOLERANCE
-    sides = [(Runtime(device, threads), precision), (Runtime(against, threads), against_precision)]
-    probe = _Probe(source, make_inputs(model, inputs), sides, tolerance)
+    sides = [
+        Options(device=device, precision=precision, threads=threads),
+        Options(device=against, precision=against_precision, threads=threads),
+    ]
+    probe = _Probe(graph, make_inputs(model, inputs), sides, tolerance)
     results = probe.measure([*(info.name for info in graph.outputs), *graph.state.values()])
     wrong = [difference for difference in results.differences if not difference.agrees]
-    return Comparison(tolerance, results.differences, _search(graph, probe, wrong, results.model) if wrong else None)
+    return Comparison(tolerance, results.differences, _search(probe, wrong, results.model) if wrong else None)
 
 
 @dataclass
@@ -86,25 +88,27 @@ class _Results:
 
 @dataclass
 class _Probe:
-    source: str | os.PathLike[str] | bytes
+    """Its models are made from the graph, not the file, so they neither come from the cache nor fill it."""
+
+    graph: Graph
     feeds: Mapping[str, Any]
-    sides: Sequence[tuple[Runtime, str]]
+    sides: Sequence[Options]
     tolerance: float
 
     def measure(self, names: Sequence[str]) -> _Results:
-        models = [load(self.source, runtime=r, precision=precision, outputs=names) for r, precision in self.sides]
+        models = [model_of(self.graph, side | Options(outputs=names)) for side in self.sides]
         got, want = (model.run(self.feeds) for model in models)
         errors = {name: _error(got[name], want[name]) for name in want}
         return _Results([Difference(name, e, e <= self.tolerance) for name, e in errors.items()], models[0])
 
 
-def _search(graph: Graph, probe: _Probe, wrong: Sequence[Difference], model: Model) -> Divergence:
+def _search(probe: _Probe, wrong: Sequence[Difference], model: Model) -> Divergence:
     """Bisects among the tensors that a wrong one depends on.
 
     Fetching a tensor keeps its node from being fused with later ones, which could hide the fault. So each probe
     fetches a single tensor, and everything before that is compiled as it is in the whole model.
     """
-    makers = {name: node for node in graph.nodes for name in node.outputs if name}
+    makers = {name: node for node in probe.graph.nodes for name in node.outputs if name}
     order = {name: position for position, name in enumerate(makers)}
 
     def sources(name: str) -> list[str]:

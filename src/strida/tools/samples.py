@@ -46,10 +46,12 @@ def known_sizes(model: Model, given: Mapping[str, Any], sizes: Mapping[str, int]
             raise InputError(f"the model has no open size {name!r}; it has {', '.join(map(repr, names)) or 'none'}")
         if value < 0:
             raise InputError(f"the size {name!r} cannot be {value}")
-    known = _hints(model) | dict(sizes)
+    known = dict(sizes)
     for info in model.inputs:
         pairs = zip(info.shape or (), getattr(given.get(info.name), "shape", ()), strict=False)
         known |= {size: actual for size, actual in pairs if isinstance(size, str)}
+    if not known.keys() >= set(names):  # the hints need the file to be parsed, which a start from the cache avoids
+        known = _hints(model) | known
     for info in model.inputs:
         for axis, size in enumerate(info.shape or ()):
             if isinstance(size, str):
