@@ -218,6 +218,8 @@ class _Emitter:
                 return f"freeze {target} {self.write(text)}" if text.startswith(("fptosi", "fptoui")) else text
             case "bitcast":
                 return f"bitcast {typed[0]} to {target}"
+            case "pin":  # detail: the processor's name for a vector register
+                return f'call {target} asm sideeffect "", "={detail},0,~{{memory}}"({typed[0]})'
             case "neg":
                 return f"fneg {typed[0]}"
             case "select":

@@ -12,6 +12,7 @@ import numpy as np
 from strida.backends.interface import Backend, Program, Run
 from strida.errors import ModelError
 from strida.ir.graph import Graph, TensorInfo
+from strida.ir.invariants import without_carried_invariants
 from strida.ops import functions
 from strida.ops.lowering import Environment, Outline, run_on_host, without_inputs
 from strida.ops.registry import host_step_of, lowering_of
@@ -41,8 +42,9 @@ class Executor:
         """Its results are the model's outputs, then the new state."""
         advice = {info.name: info.shape for info in graph.inputs if info.shape is not None}
         advice |= {name: graph.initializers[name].shape for name in graph.state}
-        outline = Outline(replace(graph, outputs=[*graph.outputs, *map(TensorInfo, graph.state.values())]))
-        return cls(outline, backend, advice, store, flow.Tracer(graph) if traced else None)
+        results = [*graph.outputs, *map(TensorInfo, graph.state.values())]
+        graph = without_carried_invariants(replace(graph, outputs=results))
+        return cls(Outline(graph), backend, advice, store, flow.Tracer(graph) if traced else None)
 
     def run(self, values: dict[str, Any], run: Run) -> list[Any]:
         """Takes over `values`, which holds the inputs and captured tensors, and gives the graph's outputs."""

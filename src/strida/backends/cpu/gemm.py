@@ -102,7 +102,7 @@ class _Gemm:
     ) -> None:
         """One panel times one block of rows."""
         k, op, tile = self.k, self.op, self.tile
-        columns = None if width is None else self.epilogue.columns(column, width)
+        pieces = {start: self.epilogue.columns(column + start, size) for start, size in _pieces(width or 0, tile.lanes)}
         flat_batch = k.offset(batch, [product(op.batch[axis + 1 :]) for axis in range(len(batch))])
         for start in k.range(0, rows, tile.rows):
             table = self.table + start * k.size(self.taps)
@@ -115,10 +115,9 @@ class _Gemm:
                     position = position * k.size(product(op.batch)) + flat_batch
                 else:
                     position = position + flat_batch * k.size(self.count) if op.batch else position
-                if columns is not None:
-                    self.epilogue.row(columns, position).finish(sums.load(columns.width))
-                    continue
-                for offset in k.range(0, k.size(self.columns) - column):
+                for skipped, piece in pieces.items():
+                    self.epilogue.row(piece, position).finish((sums + skipped).load(piece.width))
+                for offset in () if width else k.range(0, k.size(self.columns) - column):
                     self.epilogue.row(self.epilogue.columns(column + offset, 1), position).finish(
                         (sums + offset).load()
                     )
@@ -190,6 +189,15 @@ class _Gemm:
             yield from self.window_taps(
                 pointer + at * k.size(stride), pixel, axis + 1, here if inside is None else here & inside
             )
+
+
+def _pieces(width: int, lanes: int) -> Iterator[tuple[int, int]]:
+    """(start, size) in powers of two, then less than a vector. LLVM narrows other widths one lane at a time."""
+    start = 0
+    while start < width:
+        size = width - start if width - start < lanes else 1 << (width - start).bit_length() - 1
+        yield start, size
+        start += size
 
 
 def _increment(k: Kernel, counters: Sequence[Value], sizes: Shape) -> None:

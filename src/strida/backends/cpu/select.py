@@ -7,6 +7,8 @@ fusion for the rest.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 from strida.backends.cpu import products, winograd
 from strida.backends.cpu.attention import TiledAttention
@@ -25,6 +27,9 @@ from strida.passes.contractions import is_compressed
 from strida.passes.rewrite import rewrite
 
 _LARGEST_STENCIL = 32  # taps in a row
+_DEPTH_STEP = 16  # slices of the channels begin on a cache line
+
+Contraction = TypeVar("Contraction", MatMul, Conv)
 
 
 def select(results: Sequence[Tensor], target: Target) -> list[Tensor]:
@@ -68,7 +73,7 @@ def _matmul(op: MatMul, target: Target) -> Tensor:
     reuse = product(size for size, stride in right.region.axes[:-2] if stride == 0) * op.shape[-2]
     worth_packing = right.unbroadcast().is_constant or (tile and hint(reuse) > tile.rows // 2)
     if tile and worth_packing and op.shape[-1] != 1:
-        return products.matmul(op, tile)
+        return _summed([products.matmul(part, tile) for part in _split_depth(op, tile)])
     terms = left.cast(op.dtype).unsqueeze(-2) * right.cast(op.dtype).move_axis(-1, -2).unsqueeze(-3)
     return build.reduce("add", terms, [-1], keep=False)
 
@@ -83,7 +88,27 @@ def _conv(op: Conv, target: Target) -> Tensor:
     if tile is None:
         raise UnsupportedError(f"{op.origin}: convolution of {image.dtype} is not supported")
     patch = winograd.cheapest_patch(op, tile) if weights.is_constant and not is_compressed(weights) else None
-    return winograd.convolve(op, tile, patch) if patch else products.convolve(op, tile)
+    if patch:
+        return winograd.convolve(op, tile, patch)
+    return _summed([products.convolve(part, tile) for part in _split_depth(op, tile)])
+
+
+def _split_depth(op: Contraction, tile: Tile) -> list[Contraction]:
+    """Products over slices of the channels, if a panel of the whole would not stay in the cache while it is reused."""
+    left, right, *rest = op.operands
+    depth, reuse = left.shape[-1], hint(product(op.shape[:-1]))
+    panel_bytes = hint(op.flops // op.size) // 2 // tile.packing * tile.columns * tile.word.bits // 8
+    needed = -(-panel_bytes // (tile.target.cache_bytes // 4))
+    if needed == 1 or reuse <= tile.rows or depth != right.shape[-2] or not right.unbroadcast().is_constant:
+        return [op]
+    count = next((count for count in range(needed, 2 * needed + 1) if depth % (count * _DEPTH_STEP) == 0), 1)
+    size = depth // count
+    slices = [(left.slice(-1, n * size, size), right.slice(-2, n * size, size)) for n in range(count)]
+    return [replace(op, operands=(*pair, *rest)) for pair in slices]
+
+
+def _summed(parts: Sequence[Tensor]) -> Tensor:
+    return sum(parts[1:], parts[0])
 
 
 def _pool(op: Pool) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from strida.backends.cpu.kernel import Kernel
 from strida.backends.cpu.point import Epilogue
-from strida.backends.cpu.tile import dot
+from strida.backends.cpu.tile import dot, pinned
 from strida.ir.build import identity_of
 from strida.ir.primitives import Window
 from strida.ir.sizes import Size, ceil_div, hint
@@ -91,9 +91,9 @@ def _window_sums(
         if op.op == "dot":
             step = k.size(op.shape[-1])
             first = k.address(op.operands[2]) + tap_row * width * step + channel
-            weights = [(first + tap * step).load(lanes, fixed=True) for tap in range(width)]
+            weights = [(first + tap * step).load(lanes) for tap in range(width)]
         for number, column in enumerate(columns):
-            x = ((table + tap_row * len(columns) + number).load() + channel).load(lanes, fixed=True)
+            x = ((table + tap_row * len(columns) + number).load() + channel).load(lanes)
             for pixel, total in enumerate(sums):
                 tap, between = divmod(column - pixel * across, gap)
                 if between or not 0 <= tap < width:
@@ -101,7 +101,7 @@ def _window_sums(
                 if op.op != "dot":
                     total.store(elementwise.combine(op.op, total.load(), x))
                 elif type.kind == "f":
-                    total.store(k.fma(x, weights[tap], total.load()))
+                    total.store(pinned(k.target, k.fma(x, weights[tap], total.load())))
                 else:
-                    total.store(dot(k.target, "pairs", total.load(), x.cast(I32), weights[tap]))
+                    total.store(pinned(k.target, dot(k.target, "pairs", total.load(), x.cast(I32), weights[tap])))
     return sums

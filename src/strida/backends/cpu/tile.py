@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from strida.backends.cpu.kernel import Kernel
 from strida.backends.cpu.target import IntegerDot, Target
+from strida.ir.dtypes import ALIGNMENT
 from strida.ir.sizes import Size, ceil_div, hint
 from strida.kernel.ir import BF16, F32, F64, I8, I16, I32, I64, U8, Builder, Index, Type, Value
 from strida.kernel.llvm import Function, emit
@@ -16,6 +17,14 @@ Product = Literal["float32", "float64", "bfloat16"] | IntegerDot
 _UNROLL = 4
 _MAX_ROWS = 10  # each row needs a general register for its pointer
 _CHAINS = 8  # two multiply-adds can start every cycle, and each takes four
+
+
+class Prefetch(NamedTuple):
+    """Memory to fetch into the second-level cache, `lines` at a time, once for each round of the unrolled loop."""
+
+    start: Value
+    stride: Index
+    lines: int
 
 
 class Tile(NamedTuple):
@@ -56,11 +65,12 @@ class Tile(NamedTuple):
     def columns(self) -> int:
         return self.vectors * self.lanes
 
-    def prefetching(self, k: Kernel, panel: Value, depth: Size, row: Value, block: Size) -> tuple[Value, Index]:
+    def prefetching(self, k: Kernel, panel: Value, depth: Size, row: Value, block: Size) -> Prefetch:
         """Each tile in a block of rows fetches its share of the next panel, so weights arrive at an even pace."""
         step = ceil_div(self.columns * self.word.bits // 8, block // self.rows)
         following = (panel + k.size(depth * self.columns)).cast(U8.pointer)
-        return following + row // self.rows * k.size(step * depth), k.size(step)
+        lines = 1 << (hint(ceil_div(step * _UNROLL, ALIGNMENT)) - 1).bit_length()
+        return Prefetch(following + row // self.rows * k.size(step * depth), k.size(step * _UNROLL), lines)
 
     def multiply(
         self,
@@ -72,19 +82,19 @@ class Tile(NamedTuple):
         depth: Index,
         taps: Index = 1,
         step: Index | None = None,
-        ahead: tuple[Value, Index] | None = None,
+        ahead: Prefetch | None = None,
     ) -> None:
         """result[row][column] = the sum over taps and depth of table[tap][row][depth * step] * panel[tap][depth][column].
 
         `rows` is how many rows are left, and how many there are in all; the last tile computes fewer. The table
-        always has `self.rows` valid pointers for each tap. `ahead` is memory to prefetch, and its bytes per step.
+        always has `self.rows` valid pointers for each tap.
         """
         left, count = rows
-        prefetch = ahead or (panel, 0)
-        args = [k.value(x) for x in (table, panel, result, depth, taps, 1 if step is None else step, *prefetch)]
+        start, stride, lines = ahead or Prefetch(panel, 0, 0)
+        args = [k.value(x) for x in (table, panel, result, depth, taps, 1 if step is None else step, start, stride)]
 
         def call(heights: list[int]) -> None:
-            function = _tile_function(self, heights[0], step is not None, ahead is not None)
+            function = _tile_function(self, heights[0], step is not None, lines)
             if len(heights) == 1:
                 k.effect("call", args, function)
                 return
@@ -117,8 +127,15 @@ def dot(target: Target, product: Product, total: Value, a: Value, b: Value) -> V
     return total + even + odd
 
 
+def pinned(target: Target, x: Value) -> Value:
+    """`x`, computed by this point and no load moved past it. Left alone, LLVM hoists loads until sums spill."""
+    whole = x.type.bits * x.type.lanes == 8 * target.vector_bytes
+    register = "v" if target.is_x86 else "w" if target.is_arm else None
+    return x.builder.emit("pin", x.type, (x,), register) if register and whole else x
+
+
 @functools.lru_cache(maxsize=256)
-def _tile_function(tile: Tile, height: int, strided: bool, prefetches: bool) -> Function:
+def _tile_function(tile: Tile, height: int, strided: bool, lines: int) -> Function:
     word, lanes = tile.word, tile.lanes
     k = Builder([word.pointer.pointer, word.pointer, word.pointer, I64, I64, I64, U8.pointer, I64])
     table, panel, result, depth, taps, step, first_ahead, ahead_step = k.parameters
@@ -131,16 +148,14 @@ def _tile_function(tile: Tile, height: int, strided: bool, prefetches: bool) -> 
     def advance(rows: list[Value], first: Value, count: int) -> None:
         at = weights.load()
         for offset in range(count):
-            if prefetches and (offset % 2 == 0 or tile.vectors * tile.target.vector_bytes > 64):
-                k.effect("prefetch", (ahead.load(),), 2)
-            if prefetches:
-                ahead.store(ahead.load() + ahead_step)
+            for line in range(offset, lines, _UNROLL) if count > 1 else ():
+                k.effect("prefetch", (ahead.load() + line * ALIGNMENT,), 2)
             columns = [(at + (offset * tile.vectors + vector) * lanes).load(lanes) for vector in range(tile.vectors)]
             for row, start in enumerate(rows):
                 a = (start + (first + offset) * step if strided else start + first + offset).load().splat(lanes)
                 for vector, b in enumerate(columns):
                     total = sums[offset % copies][row, vector]
-                    total.store(dot(tile.target, tile.product, total.load(), a, b))
+                    total.store(pinned(tile.target, dot(tile.target, tile.product, total.load(), a, b)))
         weights.store(at + count * tile.columns)
 
     unrolled = depth & -_UNROLL
@@ -148,6 +163,7 @@ def _tile_function(tile: Tile, height: int, strided: bool, prefetches: bool) -> 
         rows = [(table + tap * tile.rows + row).load() for row in range(height)]
         for first in k.range(0, unrolled, _UNROLL):
             advance(rows, first, _UNROLL)
+            ahead.store(ahead.load() + ahead_step)
         for first in k.range(unrolled, depth):
             advance(rows, first, 1)
     for row, vector in cells:
