@@ -27,8 +27,11 @@ def resnet(images: E.Expr) -> E.Expr:
 
     def convolve(x: E.Expr, name: str, stride: int = 1) -> E.Expr:
         kernel = weights[f"{name}.convolution.weight"]
-        norm = [weights[f"{name}.normalization.{part}"] for part in ("running_mean", "running_var", "weight", "bias")]
-        return E.batch_norm(E.conv(x, kernel, stride=stride, padding=kernel.shape[-1] // 2), *norm)
+        parts = ("running_mean", "running_var", "weight", "bias")
+        mean, variance, scale, shift = (weights[f"{name}.normalization.{part}"] for part in parts)
+        return E.batch_norm(
+            E.conv(x, kernel, stride=stride, padding=kernel.shape[-1] // 2), mean, variance, scale, shift
+        )
 
     x = E.max_pool(E.relu(convolve(images, "resnet.embedder.embedder", stride=2)), 3, stride=2, padding=1)
     for stage, blocks in enumerate(BLOCKS_PER_STAGE):
@@ -43,11 +46,11 @@ def resnet(images: E.Expr) -> E.Expr:
 
 
 def classifier() -> strida.Model:
-    """One model that goes from a photograph of any size to the chance of each class."""
-    photo = E.input("photo", ("height", "width", 3), "uint8")
-    square = vision.crop(vision.resize(photo, 256, "bicubic"), 224)
+    """One model that goes from photographs of any size to the chance of each class."""
+    photos = E.input("photos", ("batch", "height", "width", 3), "uint8")
+    square = vision.crop(vision.resize(photos, 256, "bicubic"), 224)
     images = vision.as_batch(vision.normalize(square, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)))
-    return strida.build({"chances": E.softmax(resnet(images))[0]})
+    return strida.build({"chances": E.softmax(resnet(images))})
 
 
 def class_names() -> list[str]:
@@ -69,7 +72,7 @@ def main() -> None:
         model.save(arguments.save / "model.onnx")
         (arguments.save / "labels.txt").write_text("\n".join(labels) + "\n", encoding="utf-8")
     for path in arguments.photos:
-        chances = model(vision.load_picture(path))
+        (chances,) = model(vision.load_picture(path)[None])
         print(path)
         for index in chances.argsort()[::-1][:3]:
             print(f"{chances[index]:7.1%}  {labels[index]}")

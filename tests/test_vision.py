@@ -76,6 +76,8 @@ def test_resize_matches_pillow(mode):
         for picture in (noise(31, 47, 3), noise(5, 7, 3), noise(1, 1, 3)):
             wanted = by_pillow(picture, "resize", (13, 9), Image.Resampling[mode.upper()])
             assert_same(model(picture), wanted.clip(0, 255), atol=5e-3)
+    picture = noise(31, 47, 3)
+    assert_same(onnxruntime_answers(model.to_bytes(), {"picture": picture})[0], model(picture), atol=5e-3)
 
 
 def test_the_usual_preparation_takes_any_size_and_saves():

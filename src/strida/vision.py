@@ -79,9 +79,12 @@ def resize(picture: Operand, size: Dim | Dims, mode: Literal["nearest", "bilinea
         height, width = x.shape[-3:-1]
         fixed = isinstance(height, int) and isinstance(width, int)
         shorter: Any = min(height, width) if fixed else E.minimum(size_scalar(height), size_scalar(width))
-        sizes = [side * sizes[0] // shorter for side in (height, width)]  # type: ignore[operator]
-    shape = size_vector([*x.shape[:-3], *_pair("size", sizes), x.shape[-1]])
-    resized = apply("Resize", x.astype("float32"), None, None, shape, **_FILTERS[mode])
+        sizes = [side * sizes[0] // shorter for side in (height, width)]
+    batch = (x[None] if x.ndim == 3 else x).astype("float32")  # other engines resize only tensors of four axes
+    shape = size_vector([batch.shape[0], *_pair("size", sizes), x.shape[-1]])
+    resized = apply("Resize", batch, None, None, shape, **_FILTERS[mode])
+    if x.ndim == 3:
+        resized = resized.squeeze(0)
     return resized.clip(0, 255) if mode == "bicubic" else resized  # a cubic filter overshoots at edges
 
 

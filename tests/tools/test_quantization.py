@@ -49,6 +49,17 @@ def test_weights_shrink(tmp_path, bits, share, least_cosine):
     assert change.max_error == pytest.approx(np.abs(got - want).max(), rel=1e-2)
 
 
+def test_an_outlier_coarsens_only_its_block(tmp_path):
+    w, x = random(1000, 8), random(4, 1000)
+    w[0], x[:, 0] = 100, 0
+    text = "g (float[n, 1000] x) => (float[n, 8] y) { v = MatMul(x, plain)  h = MatMul(x, w)  y = Add(h, v) }"
+    model = parse(text, opset=12, plain=random(1000, 8, seed=1), w=w)
+    _, data, graph = quantized(tmp_path, model)
+    assert {tuple(t.dims) for t in graph.initializer if t.name.endswith("_scale")} == {(8,), (32, 8)}
+    check(data, {"x": x}, atol=1e-3)
+    assert_close_to_original(data, model, {"x": x}, 0.999)
+
+
 def test_a_tied_table_is_stored_once_and_looked_up_as_codes(tmp_path):
     model = parse(
         """g (int64[b, n] ids) => (float[b, n, 200] y) {
@@ -100,6 +111,14 @@ def test_activations_stay_8_bit_from_layer_to_layer(tmp_path):
     feeds = {"x": random(2, 3, 12, 12, seed=9)}
     assert_close_to_original(data, model, feeds, 0.999)
     assert cosine(strida.load(data)(**feeds), onnxruntime_answers(data, feeds)[0]) > 0.9999
+
+
+def test_a_weight_is_found_behind_casts_and_transposes(tmp_path):
+    text = "g (float[n, 32] x) => (float[n, 64] y) { c = Cast<to=1>(w)  t = Transpose(c)  y = MatMul(x, t) }"
+    model, feeds = parse(text, w=random(64, 32, dtype=np.float16)), {"x": random(9, 32)}
+    report, data, graph = quantized(tmp_path, model, calibration=[feeds])
+    assert report.integer_layers == 1 and not operators(graph).keys() & {"Cast", "Transpose"}
+    assert_close_to_original(data, model, feeds, 0.999)
 
 
 def test_a_clip_stays_where_saturation_cannot_replace_it(tmp_path):

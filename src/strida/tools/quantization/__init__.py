@@ -13,7 +13,7 @@ from strida.errors import InputError, UnsupportedError
 from strida.formats.files import ModelFile
 from strida.tools.quantization.activations import quantize_activations
 from strida.tools.quantization.editor import Editor
-from strida.tools.quantization.folding import fold_into_layers
+from strida.tools.quantization.folding import fold_into_layers, fold_rearranged_weights
 from strida.tools.quantization.report import OutputChange, QuantizationReport, measure_changes
 from strida.tools.quantization.weights import compress_weights
 from strida.tools.samples import make_inputs
@@ -46,7 +46,8 @@ def quantize(
         raise InputError(f"{destination} is the model itself; quantising loses precision, so write it to a new file")
     original = model_of(formats.read(file), {})
 
-    editor = Editor(original._compiled.graph, least_opset=13 if bits == 8 else 21)
+    editor = Editor(original._compiled.graph)
+    fold_rearranged_weights(editor)
     integer_layers = 0
     if calibration:
         fold_into_layers(editor)

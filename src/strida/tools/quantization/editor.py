@@ -12,16 +12,18 @@ from strida.ir.graph_builder import Names
 from strida.ir.rename import all_names
 from strida.ir.validate import validate
 
+_CHANNEL_SCALES_OPSET = 13
+
 
 class Editor:
     """New nodes go to the end of their graph, and `finished` puts them in order."""
 
-    def __init__(self, graph: Graph, least_opset: int) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.graph = _copy(graph)
         self.names = Names(all_names(graph))
         # Identity is the same in every version, and Strida adds it to graphs of any.
         standard = [node for part in graph.walk() for node in part.nodes if not node.domain and node.op != "Identity"]
-        self.opset = max([least_opset, *(node.opset for node in standard)])
+        self.opset = max([_CHANNEL_SCALES_OPSET, *(node.opset for node in standard)])
         self.compressed: list[str] = []  # the weights that have become integers
 
     def add(self, into: Graph, op: str, inputs: list[str | Array], output: str, **attributes: Any) -> str:

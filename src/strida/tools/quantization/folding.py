@@ -1,15 +1,43 @@
-"""Folds per-channel arithmetic into the convolution before it, where it would keep activations in floats."""
+"""Tidies a graph before it is quantised, so that each layer has its weight and bias as plain constants."""
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 import numpy as np
 
+from strida.api import model_of
 from strida.ir.dtypes import FLOAT32, Array
-from strida.ir.graph import Node
+from strida.ir.graph import Graph, Node, TensorInfo
 from strida.tools.quantization.editor import Editor, is_standard
+
+_REARRANGING = ("Cast", "Concat", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+
+
+def fold_rearranged_weights(editor: Editor) -> None:
+    """Evaluates the nodes that only put a weight into the form that its layer takes."""
+    for graph in editor.graph.walk():
+        readers: defaultdict[str, list[str]] = defaultdict(list)
+        for node in graph.nodes:
+            for name in node.reads():
+                readers[name].append(node.op)
+        for node in [node for node in graph.nodes if is_standard(node, *_REARRANGING)]:
+            names = set(filter(None, node.inputs))
+            if not names <= graph.initializers.keys() or not names.isdisjoint(editor.graph.state):
+                continue
+            constants = {name: graph.initializers[name] for name in names}
+            # A weight that other nodes read too would be stored twice. Slices share it out between them.
+            weights = [name for name, array in constants.items() if array.ndim > 1]
+            if any(len(readers[name]) > 1 and set(readers[name]) != {"Slice"} for name in weights):
+                continue
+            if all(info.name != node.outputs[0] for info in graph.outputs):
+                alone = Graph(outputs=[TensorInfo(node.outputs[0])], nodes=[node], initializers=constants)
+                graph.initializers |= model_of(alone, {"device": "reference"}).run({})
+                graph.nodes = [other for other in graph.nodes if other is not node]
 
 
 def fold_into_layers(editor: Editor) -> None:
+    """Folds per-channel arithmetic into the convolution before it, where it would keep activations in floats."""
     graph, readers = editor.graph, editor.readers()
     for conv in [node for node in graph.nodes if is_standard(node, "Conv")]:
         weight = editor.weight(conv.inputs[1])

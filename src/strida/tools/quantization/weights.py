@@ -12,7 +12,9 @@ from strida.ir.dtypes import FLOAT32, Array
 from strida.ir.graph import Graph, Node
 from strida.tools.quantization.editor import Editor, is_standard
 
-BLOCK = 32  # how many 4-bit codes share a scale
+BLOCK = 32  # how many codes share a scale, where one for a whole channel is too coarse
+_BLOCKS_OPSET = 21
+_OUTLIER = 12  # times a channel's root mean square; from there on, 8-bit rounding adds about 3% of noise
 _SMALLEST = 256  # elements; the nodes and scales for a smaller weight would take what its codes save
 _TINY = np.finfo(np.float32).tiny
 
@@ -40,7 +42,7 @@ def layer_axes(node: Node, position: int, rank: int) -> tuple[int, int] | None:
 def channel_scales(weight: Array, axis: int) -> Array:
     """The scale that maps each channel to -127..127."""
     others = tuple(other for other in range(weight.ndim) if other != axis)
-    return np.maximum(np.abs(weight).max(others) / 127, _TINY)
+    return np.asarray(np.maximum(np.abs(weight).max(others) / 127, _TINY))
 
 
 def add_int8(editor: Editor, graph: Graph, output: str, weight: Array, axis: int, scales: Array) -> Node:
@@ -69,8 +71,8 @@ def compress_weights(editor: Editor, bits: int) -> None:
                 _compress_table(editor, graph, name, lookups)
             elif axes := _axes_in_use(name, weight.ndim, uses):
                 del graph.initializers[name]
-                if bits == 4 and weight.shape[axes[1]] >= BLOCK:
-                    _add_int4(editor, graph, name, weight, axes[1])
+                if weight.shape[axes[1]] >= BLOCK and (bits == 4 or _has_outliers(weight, axes[0])):
+                    _add_blocks(editor, graph, name, weight, axes[1], bits)
                 else:
                     add_int8(editor, graph, name, weight, axes[0], channel_scales(weight, axes[0]))
 
@@ -104,17 +106,25 @@ def _compress_table(editor: Editor, graph: Graph, name: str, lookups: list[Use])
         editor.add(part, "Mul", [steps, column], rows)
 
 
-def _add_int4(editor: Editor, graph: Graph, output: str, weight: Array, axis: int) -> None:
-    """Codes from -8 to 7, with a scale for every block along `axis`. The last block may be short."""
-    rows = np.moveaxis(weight, axis, -1)
+def _has_outliers(weight: Array, axis: int) -> bool:
+    """Whether one scale for a whole channel would leave its ordinary values with only a few codes."""
+    channels = np.moveaxis(weight, axis, 0).reshape(weight.shape[axis], -1)
+    return bool((np.abs(channels).max(1) > _OUTLIER * np.sqrt(np.square(channels).mean(1))).any())
+
+
+def _add_blocks(editor: Editor, graph: Graph, output: str, weight: Array, axis: int, bits: int) -> None:
+    """Like `add_int8`, with a scale for every block along `axis`. The last block may be short."""
+    rows, lowest = np.moveaxis(weight, axis, -1), -(2 ** (bits - 1))
     length = rows.shape[-1]
     blocks = np.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, -length % BLOCK)]).reshape(*rows.shape[:-1], -1, BLOCK)
-    # The value of largest magnitude gets the code -8, which has no positive twin, so a scale may be negative.
+    # The value of largest magnitude gets the lowest code, which has no positive twin, so a scale may be negative.
     extreme = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1)
-    codes = np.rint(blocks / np.where(np.abs(extreme) > _TINY, extreme, 1) * -8).clip(-8, 7)
+    codes = np.rint(blocks / np.where(np.abs(extreme) > _TINY, extreme, 1) * lowest).clip(lowest, -1 - lowest)
     # Given those codes, least squares finds the best scale.
     scales = (codes * blocks).sum(-1) / np.maximum((codes * codes).sum(-1), 1)
-    parts = {"codes": codes.reshape(*rows.shape[:-1], -1)[..., :length].astype(ml_dtypes.int4), "scale": scales}
+    codes = codes.reshape(*rows.shape[:-1], -1)[..., :length].astype(ml_dtypes.int4 if bits == 4 else np.int8)
+    parts = {"codes": codes, "scale": scales}
     inputs = [editor.constant(graph, f"{output}_{part}", np.moveaxis(x, -1, axis).copy()) for part, x in parts.items()]
+    editor.opset = max(editor.opset, _BLOCKS_OPSET)
     editor.add(graph, "DequantizeLinear", [*inputs], output, axis=axis, block_size=BLOCK)
     editor.compressed.append(output)
