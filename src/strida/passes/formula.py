@@ -12,6 +12,9 @@ from strida.ir.sizes import hint
 from strida.ir.tensor import Constant, Map, Tensor
 from strida.passes.rewrite import scalar_of
 
+# What lies beyond these in a weight's formula is folded instead.
+_MOST_UNPACKING_DEPTH, _MOST_UNPACKING_TERMS = 32, 256
+
 
 class Term(NamedTuple):
     """`op` is an elementwise operation, or one of these:
@@ -59,13 +62,14 @@ def unpacking(weights: Tensor) -> Formula | None:
     """
     formula = Formula()
 
-    def express(x: Tensor) -> int:
+    def express(x: Tensor, depth: int = 0) -> int:
         source = x.buffer
-        if isinstance(source, Map) and source.op != "gather" and _is_smaller_unpacked(source):
+        short = depth < _MOST_UNPACKING_DEPTH and len(formula.terms) < _MOST_UNPACKING_TERMS
+        if short and isinstance(source, Map) and source.op != "gather" and _is_smaller_unpacked(source):
             regions = [region for operand in source.operands if (region := compose(x.region, operand.region))]
             if len(regions) == len(source.operands):
                 operands = zip(source.operands, regions, strict=True)
-                args = tuple(express(Tensor(operand.buffer, region)) for operand, region in operands)
+                args = tuple(express(Tensor(operand.buffer, region), depth + 1) for operand, region in operands)
                 return formula.add(Term(source.op, source.dtype, args))
         return formula.read(x)
 

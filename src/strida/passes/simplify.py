@@ -14,6 +14,7 @@ from strida.ir.tensor import COMPARISONS, Buffer, Constant, Map, Tensor, apply, 
 from strida.passes.rewrite import count_uses, made_by, rewrite, scalar_of
 
 _SMALL_CONSTANT = 256  # bytes
+_MOST_PARTS = 64  # that move from one raster to another; it keeps a chain of concats from taking quadratic time
 _STEPS = COMPARISONS | {"floor", "ceil", "round", "trunc", "rem", "cast", "bitcast"}
 
 
@@ -108,7 +109,8 @@ def _flatten_raster(raster: Raster, uses: Counter[Buffer]) -> None:
     for source, target in zip(raster.operands, raster.targets, strict=True):
         inner, moved = source.buffer, []
         nested = isinstance(inner, Raster) and uses[inner] == 1 and inner.scope is raster.scope and not inner.constant
-        if nested and isinstance(inner, Raster) and (back := source.region.inverse(inner.size)):
+        few = len(inner.operands) <= _MOST_PARTS
+        if nested and few and isinstance(inner, Raster) and (back := source.region.inverse(inner.size)):
             place = compose(back, target)
             for part, region in zip(inner.operands, inner.targets, strict=True):
                 final = place and compose(region, place)
