@@ -224,3 +224,8 @@ def test_reshapes_that_cut_across_transposed_axes():
     body = """a = Transpose <perm=[2,0,1]> (x)  b = Reshape(a, wide)  c = Transpose(b)  d = Reshape(c, deep)
               y = Transpose <perm=[1,2,0]> (d)"""
     check(model("float[2,9,10] x", "y", body, wide=[12, 15], deep=[4, 5, 9]), *pictures((2, 9, 10)))
+
+
+def test_an_integer_product_shallower_than_one_word():
+    graph = model("uint8[40,1] x", "int32:y", "y = MatMulInteger(x, w)", w=random(1, 16, dtype=np.int8))
+    check(graph, {"x": random(40, 1, dtype=np.uint8)})

@@ -99,7 +99,7 @@ def _split_depth(op: Contraction, tile: Tile) -> list[Contraction]:
     depth, reuse = left.shape[-1], hint(product(op.shape[:-1]))
     panel_bytes = hint(op.flops // op.size) // 2 // tile.packing * tile.columns * tile.word.bits // 8
     needed = -(-panel_bytes // (tile.target.cache_bytes // 4))
-    if needed == 1 or reuse <= tile.rows or depth != right.shape[-2] or not right.unbroadcast().is_constant:
+    if needed <= 1 or reuse <= tile.rows or depth != right.shape[-2] or not right.unbroadcast().is_constant:
         return [op]
     count = next((count for count in range(needed, 2 * needed + 1) if depth % (count * _DEPTH_STEP) == 0), 1)
     size = depth // count
