@@ -49,7 +49,7 @@ _VALUE_FIELDS |= dict.fromkeys(["int32", "int16", "uint16", "int8", "uint8", "bo
 def read(file: ModelFile) -> Graph:
     model = ModelProto()
     try:
-        model.ParseFromString(memoryview(file.data))  # type: ignore[arg-type]
+        model.ParseFromString(memoryview(file.data))
     except DecodeError as error:
         raise ModelError(f"{file.name} is not a whole ONNX model; it may be truncated or damaged") from error
     if not model.HasField("graph") or not model.opset_import:

@@ -89,8 +89,8 @@ def compose(outer: Region, inner: Region) -> Region | None:
     """
     digits = inner.merged().axes
     if len(digits) <= 1:
-        step = digits[0][1] if digits else 0
-        return Region(outer.shape, tuple(s * step for s in outer.strides), inner.offset + outer.offset * step)
+        unit = digits[0][1] if digits else 0
+        return Region(outer.shape, tuple(s * unit for s in outer.strides), inner.offset + outer.offset * unit)
     if varies_in_run(outer.offset):
         return None
     # A position in `inner` is a mixed-radix number. Each axis of `outer` must move one digit and never carry.
