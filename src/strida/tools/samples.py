@@ -77,6 +77,8 @@ def _hints(model: Model) -> dict[str, int]:
 def _usual_size(info: TensorInfo, axis: int) -> int:
     shape = info.shape or ()
     name = str(shape[axis]).lower()
+    if len(shape) == 3 and shape[2] in PICTURE_CHANNELS and not re.match("batch|n$", str(shape[0]).lower()):
+        return _PICTURE_SIDE  # one picture, as [height, width, channels]
     if "batch" in name or (axis == 0 and len(shape) > 1):
         return 1
     if len(shape) == 3 and axis == 1 and isinstance(shape[0], int) and shape[0] > 1:

@@ -1,0 +1,127 @@
+"""Each template against onnxruntime, at sizes that reach its edges. CI runs this folder for each kind of processor."""
+
+import numpy as np
+import pytest
+
+import strida
+from tests.support import assert_same, onnxruntime_answers, parse, random, single
+
+
+def kinds(model):
+    steps = (step for program in model._compiled.executor.programs() for step in program.steps)
+    return [step.kernel.rsplit("_", 1)[0] for step in steps]
+
+
+def agree(data, *calls, tolerance=2e-5):
+    """Errors are relative to the largest value, as long sums cancel. Returns the model."""
+    model = strida.load(data, threads=2)
+    for feeds in calls:
+        for got, want in zip(model.run(feeds).values(), onnxruntime_answers(data, feeds), strict=True):
+            assert_same(got, want, 0, tolerance * np.abs(want).max())
+    return model
+
+
+@pytest.mark.parametrize(
+    ("kind", "image", "weights", "attributes"),
+    [
+        ("winograd", (2, 64, 27, 29), (70, 64, 3, 3), {"pads": [1, 0, 1, 2]}),
+        ("winograd", (1, 67, 40, 33), (64, 67, 3, 3), {"pads": [2] * 4, "dilations": [2, 2]}),
+        ("winograd", (1, 128, 301), (96, 128, 5), {"pads": [6, 6], "dilations": [3]}),
+        ("winograd", (1, 128, 250), (128, 128, 7), {"pads": [3, 3]}),
+        ("winograd", (1, 128, 200, 2), (128, 128, 3, 1), {}),
+        ("gemm", (1, 3, 23, 21), (24, 3, 5, 5), {"pads": [2] * 4, "strides": [2, 2]}),
+        ("gemm", (2, 36, 9, 9), (42, 18, 3, 3), {"pads": [1] * 4, "group": 2}),
+        ("gemm", (1, 1024, 7, 7), (65, 1024, 3, 3), {"pads": [1] * 4, "strides": [2, 2]}),
+        ("gemm", (1, 17, 4, 5, 6), (9, 17, 2, 3, 3), {"pads": [0, 1, 1, 1, 1, 1]}),
+        ("depthwise", (2, 37, 11, 13), (37, 1, 3, 3), {"pads": [1] * 4, "group": 37}),
+        ("depthwise", (1, 16, 17, 15), (32, 1, 5, 5), {"pads": [2] * 4, "strides": [2, 2], "group": 16}),
+    ],
+)
+@pytest.mark.parametrize("open_sizes", [False, True])
+def test_convolutions(kind, image, weights, attributes, open_sizes):
+    inputs = random(*image), random(*weights), random(weights[0])
+    data, feeds = single("Conv", *inputs, constants=[1, 2], open_sizes=open_sizes, **attributes)
+    larger = {"in0": random(*image[:2], *(size + 3 for size in image[2:]))}
+    assert kind in kinds(agree(data, feeds, *[larger] * open_sizes))
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 131, 67), (7, 5, 3), (50, 8192, 33), (260, 64, 200)])
+@pytest.mark.parametrize("constants", [[1], []])
+def test_matrix_products(rows, depth, columns, constants):
+    agree(*single("MatMul", random(2, rows, depth), random(depth, columns), constants=constants))
+
+
+@pytest.mark.parametrize("left", [np.int8, np.uint8])
+def test_integer_products_are_exact_over_the_full_range(left):
+    rng = np.random.default_rng(0)
+    a = rng.choice([np.iinfo(left).min, np.iinfo(left).max, 7], (13, 131)).astype(left)
+    b = rng.choice([-128, 127, -5], (131, 37)).astype(np.int8)
+    data, feeds = single("MatMulInteger", a, b, left(3), constants=[1, 2])
+    assert_same(strida.load(data)(**feeds), (a.astype(np.int32) - 3) @ b.astype(np.int32))
+
+
+def test_attention_over_several_blocks_of_keys():
+    data = parse(
+        """g (float[2, m, 20] q, float[2, n, 20] k, float[2, n, 13] v, float[m, n] mask) => (float[2, m, 13] y) {
+            t = Transpose<perm=[0, 2, 1]>(k) s = MatMul(q, t) masked = Add(s, mask) p = Softmax(masked) y = MatMul(p, v)
+        }"""
+    )
+
+    def call(m, n):
+        mask = np.where(np.arange(n) < n - 1 - np.arange(m)[:, None], -np.inf, 0).astype(np.float32)
+        return {"q": random(2, m, 20), "k": random(2, n, 20, seed=1), "v": random(2, n, 13), "mask": mask}
+
+    assert kinds(agree(data, call(37, 700), call(5, 3))) == ["attention"]
+
+
+@pytest.mark.parametrize("height", ["96", "h"])
+def test_an_inverted_residual_runs_in_strips(height):
+    data = parse(
+        f"""g (float[1, 16, {height}, 96] x) => (float[1, 16, a, 96] y) {{
+            wide = Conv(x, expand) on = Relu(wide) filtered = Conv<group=96, pads=[1, 1, 1, 1]>(on, depthwise)
+            kept = Relu(filtered) narrow = Conv(kept, project) y = Add(narrow, x)
+        }}""",
+        expand=random(96, 16, 1, 1),
+        depthwise=random(96, 1, 3, 3),
+        project=random(16, 96, 1, 1),
+    )
+    model = agree(data, *({"x": random(1, 16, size, 96)} for size in ([96, 101, 3] if height == "h" else [96])))
+    assert kinds(model).count("depthwise") > 2
+
+
+def test_a_quantised_convolution_runs_on_integers_within_one_step():
+    rng = np.random.default_rng(0)
+    data = parse(
+        """g (int8[1, 19, 9, 9] x) => (int8[1, 21, 9, 9] y) {
+            real = DequantizeLinear(x, xs, xz) w = DequantizeLinear<axis=0>(codes, ws) b = DequantizeLinear<axis=0>(bias, bs)
+            sums = Conv<pads=[1, 1, 1, 1]>(real, w, b) on = Relu(sums) y = QuantizeLinear(on, ys, yz)
+        }""",
+        xs=np.float32(0.03),
+        xz=np.int8(-7),
+        codes=rng.integers(-127, 128, (21, 19, 3, 3), np.int8),
+        ws=(scales := rng.uniform(0.001, 0.002, 21).astype(np.float32)),
+        bias=rng.integers(-9999, 9999, 21, np.int32),
+        bs=scales * np.float32(0.03),
+        ys=np.float32(0.02),
+        yz=np.int8(-101),
+    )
+    feeds, model = {"x": rng.integers(-128, 128, (1, 19, 9, 9), np.int8)}, strida.load(data)
+    (want,) = onnxruntime_answers(data, feeds)
+    assert np.abs(model(**feeds).astype(int) - want).max() <= 1
+    (program,) = model._compiled.executor.programs()
+    assert sum(block.size for block in program.constants.values()) < 4 * 21 * 19 * 9 * 1.3  # padded, yet below floats
+
+
+@pytest.mark.parametrize("block", [0, 32])
+def test_quantised_weights_stay_compressed(block):
+    codes = np.random.default_rng(0).integers(-127, 128, (256, 190), np.int8)
+    data = parse(
+        f"""g (float[n, 256] x) => (float[n, 190] y) {{
+            w = DequantizeLinear<axis={0 if block else 1}, block_size={block}>(codes, scales) y = MatMul(x, w)
+        }}""",
+        codes=codes,
+        scales=random(8, 190) if block else random(190),
+    )
+    model = agree(data, {"x": random(9, 256)}, {"x": random(1, 256)})
+    for program in model._compiled.executor.programs():
+        assert sum(stored.size for stored in program.constants.values()) < 1.3 * codes.size
