@@ -20,6 +20,7 @@ from strida.kernel.llvm import emit
 from strida.passes.fusion import fuse
 from strida.passes.memory import plan_arena
 from strida.passes.schedule import Group, groups_in, storage_of
+from strida.passes.strips import split_into_strips
 
 # By the type of the anchor. Each writes a kernel and says what kind it made.
 _TEMPLATES: dict[type, Callable[[Kernel, Group], str]] = {
@@ -41,7 +42,7 @@ class Draft:
         self, inputs: Sequence[Input], outputs: Sequence[Tensor], target: Target, poll: Callable[[], None]
     ) -> None:
         self.inputs = inputs
-        self.steps, self.results = fuse(select(passes.optimise(outputs), target))
+        self.steps, self.results = fuse(select(split_into_strips(passes.optimise(outputs)), target))
         self.calls: dict[Group, Call] = {}
         for group in groups_in(self.steps):
             poll()

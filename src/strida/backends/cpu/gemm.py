@@ -56,6 +56,7 @@ class _Gemm:
         self.panel_words = self.taps * self.depth * self.tile.columns
         self.weight_bytes = hint(self.taps * self.depth * self.columns) * self.tile.word.bits // 8
         self.streams = op.unpack is None and self.weight_bytes > _SMALL_WEIGHTS
+        self.spills = hint(op.size) * 4 > k.target.cache_bytes // 2  # the result is unlikely to be in the cache
         self.block = self.rows_per_block()
         self.table = k.scratch(self.tile.word.pointer, self.block * self.taps)
         self.sums = k.array(self.tile.word, self.tile.rows * self.tile.columns)
@@ -104,17 +105,26 @@ class _Gemm:
         k, op, tile = self.k, self.op, self.tile
         pieces = {start: self.epilogue.columns(column + start, size) for start, size in _pieces(width or 0, tile.lanes)}
         flat_batch = k.offset(batch, [product(op.batch[axis + 1 :]) for axis in range(len(batch))])
+
+        def each_row(start: Value) -> Iterator[tuple[Value, Value]]:
+            """The rows of one tile: where their sums lie, and their position in the result."""
+            for row in k.range(0, k.min(rows - start, tile.rows)):
+                position = first + start + row
+                if op.batch_inside:
+                    position = position * k.size(product(op.batch)) + flat_batch
+                elif op.batch:
+                    position = position + flat_batch * k.size(self.count)
+                yield self.sums + row * tile.columns, position
+
         for start in k.range(0, rows, tile.rows):
+            for _, position in each_row(start) if self.spills else ():
+                for piece in pieces.values():
+                    self.epilogue.row(piece, position).prefetch()
             table = self.table + start * k.size(self.taps)
             ahead = tile.prefetching(k, weights, self.taps * self.depth, start, self.block) if self.streams else None
             depth, taps = k.size(self.depth), k.size(self.taps)
             tile.multiply(k, (rows - start, self.count), table, weights, self.sums, depth, taps, ahead=ahead)
-            for row in k.range(0, k.min(rows - start, tile.rows)):
-                sums, position = self.sums + row * tile.columns, first + start + row
-                if op.batch_inside:
-                    position = position * k.size(product(op.batch)) + flat_batch
-                else:
-                    position = position + flat_batch * k.size(self.count) if op.batch else position
+            for sums, position in each_row(start):
                 for skipped, piece in pieces.items():
                     self.epilogue.row(piece, position).finish((sums + skipped).load(piece.width))
                 for offset in () if width else k.range(0, k.size(self.columns) - column):

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from strida.backends.cpu.kernel import Failure, FailureFlag, Kernel
+from strida.ir.dtypes import ALIGNMENT
 from strida.ir.sizes import Size
 from strida.ir.tensor import Iota, Tensor
 from strida.kernel import elementwise
@@ -86,6 +87,17 @@ class Point:
         for term in sorted(found):
             self.value(term)
         return self
+
+    def prefetch(self) -> None:
+        """Asks for the lines that `finish` will touch here, so that they arrive while other work goes on."""
+        for number, (x, place) in enumerate(zip(self.tensors, self.places, strict=True)):
+            if (
+                not x.buffer.constant
+                and x.region.strides[self.axis] == 1
+                and any(s != 0 for s in x.region.strides[:-1])
+            ):
+                for lane in range(0, self.width, ALIGNMENT // x.dtype.itemsize):
+                    self.k.effect("prefetch", (place + lane,), 3)
 
     def finish(self, anchor: Value | None = None) -> None:
         """Evaluates the formula, given the anchor's value here, and stores the result."""

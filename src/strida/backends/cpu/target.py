@@ -55,7 +55,8 @@ class Target:
 
     @property
     def multiplies_bfloat16(self) -> bool:
-        return self.allows_bfloat16 and "avx512bf16" in self.features
+        """Intel's processors have the instruction too, but there it is slower than float32."""
+        return self.allows_bfloat16 and "avx512bf16" in self.features and self.cpu.startswith("znver")
 
     @property
     def integer_dot(self) -> IntegerDot:
