@@ -33,7 +33,7 @@ def compiled(function, x, target, dtype=SINGLE):
     for index in k.range(0, count, target.lanes):
         (destination + index).store(function((source + index).load(target.lanes)))
     code = emit(k, "test")
-    library = jit.load([code], target)[0][code.name]
+    library = jit.load([code], target)[code.name]
     call = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(library.address(code.name))
     call(padded.ctypes.data, result.ctypes.data, padded.size)
     return result[: x.size]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ class Region(NamedTuple):
     def permuted(self, order: Sequence[int]) -> Region:
         return Region(tuple(self.shape[i] for i in order), tuple(self.strides[i] for i in order), self.offset)
 
+    @functools.lru_cache(maxsize=1 << 12)  # noqa: B019 (regions are small values)
     def merged(self) -> Region:
         """The same elements in the same order, on as few axes as possible."""
         axes: list[tuple[Size, Size]] = []

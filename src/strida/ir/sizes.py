@@ -6,21 +6,34 @@ says whether two sizes are equal for every call. To ask about this call only, se
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+# Lowering does the same few sums over and over.
+_remembered = functools.lru_cache(maxsize=1 << 14, typed=True)
+_LONGEST_TEXT = 120
+_FEW_RIVALS = 3  # trying all pairs in a maximum would take longer than evaluating them
 
-@dataclass(frozen=True, order=True)
+
+@dataclass(frozen=True)
 class Atom:
-    """A factor that polynomial arithmetic cannot look into. Its text identifies it."""
+    """A factor that polynomial arithmetic cannot look into."""
 
     text: str
     hint: int
     # A "size" is at least 2, a "value" read from an input is any integer, a "counter" changes within a run.
-    kind: Literal["size", "value", "counter", "floor", "max"] = field(compare=False)
-    args: tuple[Size, ...] = field(compare=False, default=())
+    kind: Literal["size", "value", "counter", "floor", "max"]
+    args: tuple[Size, ...] = ()
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __lt__(self, other: Atom) -> bool:
+        return self.text < other.text
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -34,13 +47,13 @@ class Sym:
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
         self.hint = sum(factor * math.prod(atom.hint for atom in atoms) for atoms, factor in terms.items())
-        self._hash = hash(frozenset(terms.items()))
+        self._hash = hash((self.hint, frozenset(terms.items())))
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sym) and self._hash == other._hash and self.terms == other.terms
+        return self is other or (isinstance(other, Sym) and self._hash == other._hash and self.terms == other.terms)
 
     def __bool__(self) -> bool:
         raise TypeError(f"the truth of the size {self} depends on the call; ask strida.ir.guards")
@@ -53,26 +66,10 @@ class Sym:
         return "+".join(parts).replace("+-", "-")
 
     def __add__(self, other: Size) -> Size:
-        if not isinstance(other, int | Sym):
-            return NotImplemented
-        if other == 0:
-            return self
-        terms = dict(self.terms)
-        for atoms, factor in terms_of(other).items():
-            terms[atoms] = terms.get(atoms, 0) + factor
-        return _canonical(terms)
+        return _add(self, other) if isinstance(other, (int, Sym)) else NotImplemented
 
     def __mul__(self, other: Size) -> Size:
-        if not isinstance(other, int | Sym):
-            return NotImplemented
-        if other == 1:
-            return self
-        terms: dict[Monomial, int] = {}
-        for left, a in self.terms.items():
-            for right, b in terms_of(other).items():
-                atoms = tuple(sorted(left + right)) if right else left
-                terms[atoms] = terms.get(atoms, 0) + a * b
-        return _canonical(terms)
+        return _multiply(self, other) if isinstance(other, (int, Sym)) else NotImplemented
 
     def __radd__(self, other: int) -> Size:
         return self + other
@@ -145,13 +142,14 @@ def maximum(sizes: Iterable[Size]) -> Size:
     """The largest of `sizes` in every call."""
     rivals: list[Size] = []
     for size in sorted(set(sizes), key=lambda size: (-hint(size), str(size))):
-        if not any(never_negative(rival - size) for rival in rivals):
+        if not any(never_negative(rival - size) for rival in rivals[:_FEW_RIVALS]):
             rivals.append(size)
     if len(rivals) == 1:
         return rivals[0]
-    return Sym({(Atom(f"max({', '.join(map(str, rivals))})", hint(rivals[0]), "max", tuple(rivals)),): 1})
+    return _function("max", f"max({', '.join(map(str, rivals))})", hint(rivals[0]), tuple(rivals))
 
 
+@_remembered
 def never_negative(size: Size) -> bool:
     """Whether `size >= 0` is certain. False only means that the simple argument here does not show it."""
     if isinstance(size, int):
@@ -168,34 +166,34 @@ def _atom_never_negative(atom: Atom) -> bool:
     return atom.kind != "value" and all(never_negative(arg) for arg in atom.args)
 
 
-def symbols_in(size: Size) -> set[Atom]:
-    found: set[Atom] = set()
+@_remembered
+def symbols_in(size: Size) -> frozenset[Atom]:
+    found: frozenset[Atom] = frozenset()
     for atom in {atom for atoms in terms_of(size) for atom in atoms}:
         found = found.union(*map(symbols_in, atom.args)) if atom.args else found | {atom}
     return found
 
 
+@_remembered
 def varies_in_run(size: Size) -> bool:
     return isinstance(size, Sym) and any(atom.kind == "counter" for atom in symbols_in(size))
 
 
-def evaluate(size: Size, values: Mapping[str, int]) -> int:
+def evaluate(size: Size, values: Mapping[str, int], done: dict[str, int] | None = None) -> int:
     if isinstance(size, int):
         return size
-    result = 0
+    result, done = 0, {} if done is None else done
     for atoms, factor in size.terms.items():
         for atom in atoms:
-            if atom.kind == "floor":
-                divisor = evaluate(atom.args[1], values)
-                factor *= evaluate(atom.args[0], values) // divisor if divisor else 0
-            elif atom.kind == "max":
-                factor *= max(evaluate(arg, values) for arg in atom.args)
-            else:
-                factor *= values[atom.text]
+            if atom.args and atom.text not in done:
+                args = [evaluate(arg, values, done) for arg in atom.args]
+                done[atom.text] = max(args) if atom.kind == "max" else args[0] // args[1] if args[1] else 0
+            factor *= done[atom.text] if atom.args else values[atom.text]
         result += factor
     return result
 
 
+@_remembered
 def exact_quotient(a: Size, b: Size) -> Size | None:
     """`a / b` if that is a whole number in every call, by polynomial long division."""
     if isinstance(a, int) and isinstance(b, int):
@@ -218,15 +216,46 @@ def exact_quotient(a: Size, b: Size) -> Size | None:
     return quotient
 
 
+@_remembered
+def _add(a: Sym, b: Size) -> Size:
+    terms = dict(a.terms)
+    for atoms, factor in terms_of(b).items():
+        terms[atoms] = terms.get(atoms, 0) + factor
+    return _canonical(terms)
+
+
+@_remembered
+def _multiply(a: Sym, b: Size) -> Size:
+    terms: dict[Monomial, int] = {}
+    for left, p in a.terms.items():
+        for right, q in terms_of(b).items():
+            atoms = tuple(sorted(left + right)) if right else left
+            terms[atoms] = terms.get(atoms, 0) + p * q
+    return _canonical(terms)
+
+
+def _function(kind: Literal["floor", "max"], text: str, value: int, args: tuple[Size, ...]) -> Sym:
+    if len(text) > _LONGEST_TEXT:  # nesting would make it grow without bound
+        text = f"{kind}#{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    return Sym({(Atom(text, value, kind, args),): 1})
+
+
 def _leading(size: Size) -> tuple[Monomial, int]:
     return max(terms_of(size).items(), key=lambda term: (len(term[0]), term[0][::-1]))
 
 
 def _canonical(terms: dict[Monomial, int]) -> Size:
     terms = {atoms: factor for atoms, factor in terms.items() if factor}
-    return Sym(terms) if any(terms) else terms.get((), 0)
+    return _interned(Sym(terms)) if any(terms) else terms.get((), 0)
 
 
+@_remembered
+def _interned(size: Sym) -> Sym:
+    """The first equal size, as the same object compares much faster."""
+    return size
+
+
+@_remembered
 def _floor(a: Size, b: Size) -> Size:
     if (quotient := exact_quotient(a, b)) is not None:
         return quotient
@@ -243,4 +272,4 @@ def _floor(a: Size, b: Size) -> Size:
             case [((Atom(kind="floor", args=(inner, int(p))),), 1)] if p > 0:
                 return whole + _floor(inner + terms_of(a).get((), 0) * p, p * b)
     value = hint(a) // hint(b) if hint(b) else 0
-    return whole + Sym({(Atom(f"floor(({a})/({b}))", value, "floor", (a, b)),): 1})
+    return whole + _function("floor", f"floor(({a})/({b}))", value, (a, b))

@@ -190,7 +190,8 @@ class Builder:
         return [x.splat(type.lanes) if isinstance(x, Value) else Value(self, type, x) for x in operands]
 
     def binary(self, op: str, a: Operand, b: Operand) -> Value:
-        args = self.alike(a, b)
+        same = isinstance(a, Value) and isinstance(b, Value) and a.type == b.type
+        args: Any = (a, b) if same else self.alike(a, b)
         assert args[0].type == args[1].type, f"{op} of {args[0].type} and {args[1].type}"
         return self.emit(op, BOOL.wide(args[0].type.lanes) if op in _COMPARISONS else args[0].type, args)
 

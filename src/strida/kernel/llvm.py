@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import struct
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ _LIBM_ONLY = {"erf", "erfc", "expm1", "log1p", "asinh", "acosh", "atanh"}  # LLV
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
 _SIGNED_OPS = {"div": "sdiv", "rem": "srem", "shr": "ashr", "lt": "icmp slt", "le": "icmp sle"}
 _UNSIGNED_OPS = {"div": "udiv", "rem": "urem", "shr": "lshr", "lt": "icmp ult", "le": "icmp ule"}
+_BINARY = {*_FLOAT_OPS, "and", "or", "xor", "shl", "shr", "eq", "ne", "lt", "le"}
 _OPS = {
     "f": _FLOAT_OPS | {"eq": "fcmp oeq", "ne": "fcmp une", "lt": "fcmp olt", "le": "fcmp ole"},
     "i": _SIGNED_OPS | {"eq": "icmp eq", "ne": "icmp ne"},
@@ -52,6 +54,7 @@ def _scalar(type: Type) -> str:
     return "ptr" if type.kind == "p" else f"i{type.bits}"
 
 
+@functools.cache
 def _type(type: Type) -> str:
     return _scalar(type) if type.lanes == 1 else f"<{type.lanes} x {_scalar(type)}>"
 
@@ -63,9 +66,10 @@ def _suffix(type: Type) -> str:
 
 
 def _name(value: Value) -> str:
-    literal, type = value.literal, value.type
-    if literal is None:
-        return f"%v{value.number}"
+    return f"%v{value.number}" if value.literal is None else _literal(value.literal, value.type)
+
+
+def _literal(literal: float, type: Type) -> str:
     if type.kind == "f":
         with np.errstate(over="ignore"):
             text = "0x" + struct.pack(">d", np.float32(literal) if type.bits == 32 else literal).hex()
@@ -197,6 +201,8 @@ class _Emitter:
 
     def expression(self, instruction: Instruction, type: Type) -> str:
         op, _, args, detail, _ = instruction
+        if op in _BINARY:
+            return f"{_OPS[args[0].type.kind].get(op, op)} {_typed(args[0])}, {_name(args[1])}"
         typed, target = list(map(_typed, args)), _type(type)
         match op:
             case "offset":
@@ -244,7 +250,7 @@ class _Emitter:
                 return f"atomicrmw {detail} {typed[0]}, {typed[1]} acq_rel"
             case "call":
                 return self.call_function(detail, target, args)
-        return f"{_OPS[args[0].type.kind].get(op, op)} {typed[0]}, {_name(args[1])}"
+        raise AssertionError(f"the kernel IR has no operation {op}")
 
     def assemble(self, lanes: Sequence[str], target: str) -> str:
         vector = "poison"

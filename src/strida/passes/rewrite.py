@@ -8,7 +8,7 @@ from typing import Any
 
 from strida.ir.primitives import in_order
 from strida.ir.regions import compose
-from strida.ir.tensor import Buffer, Map, Tensor, placed
+from strida.ir.tensor import Buffer, Constant, Map, Tensor, placed
 from strida.reference import value_of
 
 Rule = Callable[[Buffer], Tensor | None]
@@ -61,6 +61,8 @@ def scalar_of(x: Tensor) -> Any:
     """The number that `x` repeats, if it is such a constant; else None."""
     if not x.buffer.constant or any(stride != 0 for stride in x.region.strides) or not isinstance(x.region.offset, int):
         return None
+    if isinstance(x.buffer, Constant):
+        return x.buffer.array.item(x.region.offset)
     return value_of(x.view([])).item()
 
 

@@ -42,9 +42,12 @@ def split_into_strips(results: Sequence[Tensor]) -> list[Tensor]:
         count = min(-(-chain.largest // _STRIP_BYTES), _MOST_STRIPS, hint(height) // 2)
         while count > 1 and _waste(chain, count) > _MOST_WASTE:
             count -= 1
-        if count < 2 or not guards.at_most(2 * count, height):
+        if count < 2:
             return None
-        borders = [height * strip // count for strip in range(count + 1)]
+        each = height // count  # equal strips need their kernels written only once
+        if not guards.at_most(2, each):
+            return None
+        borders = [*(each * strip for strip in range(count)), height]
         return build.concat([_rows(buffer, a, b - a, chain, {}) for a, b in pairwise(borders)], 1)
 
     return rewrite(results, rule)

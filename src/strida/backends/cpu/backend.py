@@ -29,21 +29,17 @@ class CpuBackend:
         self.constants = ConstantStore()
 
     def compile(self, inputs: Sequence[Input], outputs: Sequence[Tensor], run: Run) -> CpuProgram:
-        # A start from the cache needs neither of these.
-        from concurrent.futures import ThreadPoolExecutor
-
-        from strida.backends.cpu.draft import Draft
+        from strida.backends.cpu.draft import Draft  # a start from the cache never needs the compiler
 
         target = self.machine.target
-        draft = Draft(inputs, outputs, target, run.poll)
-        # NumPy and LLVM both release the GIL, so weights are packed while the code compiles.
-        with ThreadPoolExecutor(1) as packer:
-            folding = packer.submit(self.constants.fold, draft.constants, run.poll)
-            libraries, compiled = jit.load(draft.functions, target, run.poll)
-        folded, steps = folding.result(), draft.describe()
-        run.kernels_compiled += compiled
+        with jit.Loader(target) as loader:
+            draft = Draft(inputs, outputs, target, run.poll, loader.add)
+            loader.flush()
+            folded, steps = self.constants.fold(draft.constants, run.poll), draft.describe()
+            assembly, libraries = draft.assemble(folded), loader.libraries(run.poll)
+        run.kernels_compiled += len(loader.new)
         shapes = [(x.dtype, x.shape) for x in outputs]
-        return CpuProgram(self.machine, draft.assemble(folded), shapes, libraries, dict(folded.values()), lambda: steps)
+        return CpuProgram(self.machine, assembly, shapes, libraries, dict(folded.values()), lambda: steps)
 
     @property
     def identity(self) -> str:
@@ -59,7 +55,7 @@ class CpuBackend:
             return name
 
         libraries = dict.fromkeys([*native(self.machine.target).libraries, *program.libraries.values()])
-        code = [(add("code", library.code), library.names) for library in libraries]
+        code = [([add("code", each) for each in library.objects], library.names) for library in libraries]
         sources = {step.kernel: step.source for step in program.steps}
         steps = add("steps", codec.encode(([step._replace(source="") for step in program.steps], sources)))
         add("program", codec.encode((program.assembly, program.outputs, code, steps)))
@@ -71,8 +67,8 @@ class CpuBackend:
         target = self.machine.target
         libraries = {
             name: library
-            for block, names in code
-            for name, library in jit.load_object(blocks[block].tobytes(), names, target).items()
+            for objects, names in code
+            for name, library in jit.load_objects([blocks[each].tobytes() for each in objects], names, target).items()
         }
         native(target)  # takes hold of the runner's code, which came with the rest
         constants = {digest: blocks[digest] for digest in assembly.constants}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from strida import passes
@@ -15,8 +16,8 @@ from strida.backends.interface import StepInfo
 from strida.ir.dtypes import Array
 from strida.ir.primitives import Input, Scan, Scatter, Sort
 from strida.ir.sizes import total
-from strida.ir.tensor import Buffer, Tensor
-from strida.kernel.llvm import emit
+from strida.ir.tensor import IOTA, Buffer, Tensor, attributes
+from strida.kernel.llvm import Function, emit
 from strida.passes.fusion import fuse
 from strida.passes.memory import plan_arena
 from strida.passes.schedule import Group, groups_in, storage_of
@@ -39,14 +40,25 @@ class Draft:
     """A program's kernels and the constants that they read. Nothing is loaded, so the target may be any processor."""
 
     def __init__(
-        self, inputs: Sequence[Input], outputs: Sequence[Tensor], target: Target, poll: Callable[[], None]
+        self,
+        inputs: Sequence[Input],
+        outputs: Sequence[Tensor],
+        target: Target,
+        poll: Callable[[], None],
+        written: Callable[[Function], None] = lambda function: None,
     ) -> None:
         self.inputs = inputs
-        self.steps, self.results = fuse(select(split_into_strips(passes.optimise(outputs)), target))
+        for step in (*passes.REWRITES, split_into_strips, functools.partial(select, target=target)):
+            poll()
+            outputs = step(outputs)
+        self.steps, self.results = fuse(outputs)
         self.calls: dict[Group, Call] = {}
+        firsts: dict[object, Group] = {}
         for group in groups_in(self.steps):
             poll()
-            self.calls[group] = _generate(group, target)
+            first = firsts.setdefault(_structure(group), group)
+            self.calls[group] = _generate(group, target) if first is group else _again(self.calls[first], first, group)
+            written(self.calls[group].function)
         self.functions = [call.function for call in self.calls.values()]
         tensors = (x for call in self.calls.values() for x in call.arguments if isinstance(x, Tensor))
         self.constants = list(dict.fromkeys(x.buffer for x in tensors if x.buffer.constant))
@@ -65,6 +77,24 @@ def _generate(group: Group, target: Target) -> Call:
     k = Kernel(target)
     kind = _TEMPLATES[type(group.anchor)](k, group)
     return Call(emit(k, kind), k.arguments, k.task_count, k.most_parts, k.scratch_bytes)
+
+
+def _structure(group: Group) -> object:
+    """All that a template can see of a group. Repeated layers differ only in where their tensors lie."""
+    tensors = _tensors(group)
+    views = [
+        (x.dtype, x.region if x.buffer is IOTA else x.region[:2], x.buffer.constant, tensors.index(x)) for x in tensors
+    ]
+    return group.anchor and attributes(group.anchor), repr(group.formula.terms), group.inner, tuple(views)
+
+
+def _tensors(group: Group) -> list[Tensor]:
+    return [*group.tensors, group.anchor.tensor] if group.anchor else group.tensors
+
+
+def _again(call: Call, first: Group, group: Group) -> Call:
+    moved = dict(zip(_tensors(first), _tensors(group), strict=True))
+    return call._replace(arguments=[moved[x] if isinstance(x, Tensor) else x for x in call.arguments])
 
 
 def _accesses(group: Group) -> Accesses:

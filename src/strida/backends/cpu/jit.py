@@ -8,6 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -15,7 +16,7 @@ import llvmlite.binding as llvm
 from strida.backends.cpu.target import Target
 from strida.kernel.llvm import Function, module
 
-_BATCH = 24  # functions in one object; LLVM cannot be interrupted, but each object repeats the tiles that it calls
+_BATCH = 8  # functions in one object file; each object costs a dozen waits for the GIL
 
 _lock = threading.RLock()  # LLVM's objects are not made for threads, nor for a fork in the middle of a call
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -48,13 +49,13 @@ def with_callees(functions: Iterable[Function]) -> list[Function]:
     return list(found.values())
 
 
-def compile_object(functions: Iterable[Function], target: Target, assembly: bool = False) -> bytes:
-    """An object file that needs nothing but libc and libm."""
+def compile_object(functions: Sequence[Function], target: Target) -> bytes:
+    """An object file. Besides the callees that are not among `functions`, it needs nothing but libc and libm."""
     bits = 8 * target.vector_bytes
     attributes = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}" "no-builtins" noinline'
     with _lock, llvm.create_context() as context:
         machine = _machine(target)
-        with llvm.parse_assembly(module(with_callees(functions), attributes), context) as code:
+        with llvm.parse_assembly(module(functions, attributes), context) as code:
             code.triple, code.data_layout = target.triple, str(machine.target_data)
             # The templates vectorise, unroll and hoist for themselves, so a few cheap passes are enough.
             passes = llvm.create_new_module_pass_manager()
@@ -62,7 +63,7 @@ def compile_object(functions: Iterable[Function], target: Target, assembly: bool
             passes.add_instruction_combine_pass()
             passes.add_simplify_cfg_pass()
             passes.run(code, _pass_builder(target))
-            return bytes(machine.emit_assembly(code).encode() if assembly else machine.emit_object(code))
+            return bytes(machine.emit_object(code))
 
 
 def _pass_builder(target: Target) -> Any:
@@ -72,9 +73,11 @@ def _pass_builder(target: Target) -> Any:
 class Library:
     """Loaded machine code. It is unloaded when the last program that uses it goes."""
 
-    def __init__(self, code: bytes, names: Sequence[str], target: Target) -> None:
-        self.code, self.names = code, list(names)
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    def __init__(self, objects: Sequence[bytes], names: Sequence[str], target: Target) -> None:
+        self.objects, self.names = objects, list(names)
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for code in objects:
+            builder.add_object_img(code)
         for name in names:
             builder.export_symbol(name)
         with _lock:
@@ -85,26 +88,61 @@ class Library:
         return int(self._tracker[name])
 
 
-def load(
-    functions: Iterable[Function], target: Target, poll: Callable[[], None] = lambda: None
-) -> tuple[dict[str, Library], int]:
-    """The library of each function, and how many functions were not in the process yet."""
-    wanted = {function.name: function for function in functions}
-    found = _already_loaded(wanted, target)
-    missing = [name for name in wanted if name not in found]
-    for start in range(0, len(missing), _BATCH):
-        poll()
-        names = missing[start : start + _BATCH]
-        found |= load_object(compile_object(map(wanted.__getitem__, names), target), names, target)
-    return found, len(missing)
+class Loader:
+    """Compiles functions on another thread while more are being written. LLVM does not need the GIL."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.found: dict[str, Library] = {}  # what the process already has
+        self.new: dict[str, None] = {}
+        self.sent: set[str] = set()
+        self.batch: list[Function] = []
+        self.objects: list[Future[bytes]] = []
+        self.thread = ThreadPoolExecutor(1)
+
+    def __enter__(self) -> Loader:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.thread.shutdown(wait=False, cancel_futures=True)
+
+    def add(self, function: Function) -> None:
+        self.found |= _already_loaded([function.name], self.target)
+        if function.name not in self.found and function.name not in self.new:
+            self.new[function.name] = None
+            self.batch += [each for each in with_callees([function]) if each.name not in self.sent]
+            self.sent.update(each.name for each in self.batch)
+            if len(self.batch) >= _BATCH:
+                self.flush()
+
+    def flush(self) -> None:
+        if self.batch:
+            self.objects.append(self.thread.submit(compile_object, self.batch, self.target))
+            self.batch = []
+
+    def libraries(self, poll: Callable[[], None] = lambda: None) -> dict[str, Library]:
+        """Waits for the code, and gives the library of each function."""
+        self.flush()
+        while wait(self.objects, timeout=0.02).not_done:
+            poll()
+        return self.found | load_objects([future.result() for future in self.objects], list(self.new), self.target)
 
 
-def load_object(code: bytes, names: Sequence[str], target: Target) -> dict[str, Library]:
+def load(functions: Sequence[Function], target: Target) -> dict[str, Library]:
+    names = [function.name for function in functions]
+    found = _already_loaded(names, target)
+    return (
+        found
+        if len(found) == len(names)
+        else load_objects([compile_object(with_callees(functions), target)], names, target)
+    )
+
+
+def load_objects(objects: Sequence[bytes], names: Sequence[str], target: Target) -> dict[str, Library]:
     with _lock:
         found = _already_loaded(names, target)
-        return found if len(found) == len(names) else dict.fromkeys(names, Library(code, names, target))
+        return found if len(found) == len(names) else dict.fromkeys(names, Library(objects, names, target))
 
 
 def _already_loaded(names: Iterable[str], target: Target) -> dict[str, Library]:
-    with _lock:
-        return {name: library for name in names if (library := _loaded.get((target, name)))}
+    return {name: library for name in names if (library := _loaded.get((target, name)))}

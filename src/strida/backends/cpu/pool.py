@@ -30,7 +30,7 @@ class Native(NamedTuple):
 @functools.cache
 def native(target: Target) -> Native:
     run, work = runner.interpreter(target), runner.worker(target)
-    libraries, _ = jit.load([run, work], target)
+    libraries = jit.load([run, work], target)
     word = ctypes.c_int64
     return Native(
         ctypes.CFUNCTYPE(word, word, word)(libraries[run.name].address(run.name)),

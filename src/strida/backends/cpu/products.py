@@ -88,7 +88,7 @@ def _as_multiplied(left: Tensor, tile: Tile) -> tuple[Tensor, int]:
             return left.cast(named("bfloat16")), 0
         case "pairs":
             return left.cast(INT16), 0
-        case "unsigned fours" if left.dtype == INT8:
+        case "unsigned fours" | "small fours" if left.dtype == INT8:
             return (left ^ -128).bitcast(UINT8), 128
         case "signed fours" if left.dtype == UINT8:
             return (left ^ 128).bitcast(INT8), -128

@@ -25,6 +25,7 @@ from strida.ir.tensor import Buffer, Tensor
 from strida.passes.attention import Attention
 from strida.passes.contractions import is_compressed
 from strida.passes.rewrite import rewrite
+from strida.reference import value_of
 
 _LARGEST_STENCIL = 32  # taps in a row
 _DEPTH_STEP = 16  # slices of the channels begin on a cache line
@@ -57,6 +58,8 @@ def _tile(op: MatMul | Conv, columns: Size, target: Target) -> Tile | None:
     kind: Product
     if left.dtype in (INT8, UINT8):
         kind = target.integer_dot if right.dtype == INT8 else "pairs"
+        if kind == "pairs" and target.is_x86 and target.vector_bytes > 16 and _cannot_saturate(right):
+            kind = "small fours"
     elif left.dtype == FLOAT32:
         plain_weights = right.unbroadcast().is_constant and not is_compressed(right)
         kind = "bfloat16" if target.multiplies_bfloat16 and plain_weights else "float32"
@@ -65,6 +68,15 @@ def _tile(op: MatMul | Conv, columns: Size, target: Target) -> Tile | None:
     else:
         return None
     return Tile.choose(target, kind, columns)
+
+
+def _cannot_saturate(weights: Tensor) -> bool:
+    """vpmaddubsw adds two byte products in 16 bits, which is exact for the 7-bit weights that many models keep to."""
+    weights = weights.unbroadcast()
+    if weights.dtype != INT8 or not weights.is_constant:
+        return False
+    values = value_of(weights)
+    return bool(values.min() >= -64 and values.max() <= 64)
 
 
 def _matmul(op: MatMul, target: Target) -> Tensor:

@@ -12,7 +12,7 @@ from strida.ir.sizes import Size, ceil_div, hint
 from strida.kernel.ir import BF16, F32, F64, I8, I16, I32, I64, U8, Builder, Index, Type, Value
 from strida.kernel.llvm import Function, emit
 
-Product = Literal["float32", "float64", "bfloat16"] | IntegerDot
+Product = Literal["float32", "float64", "bfloat16", "small fours"] | IntegerDot
 
 _UNROLL = 4
 _MAX_ROWS = 10  # each row needs a general register for its pointer
@@ -38,8 +38,8 @@ class Tile(NamedTuple):
     @classmethod
     def choose(cls, target: Target, product: Product, columns: Size) -> Tile:
         """The shape that fills the registers and wastes least on padding `columns`."""
-        one_step = product != "pairs" and (target.has_fma or "float" not in product)
-        spare = 1 if one_step else 2  # for a broadcast word, and for a product on its way to the sum
+        # Registers for a broadcast word, for a product on its way to the sum, and for a constant.
+        spare = {"pairs": 2, "small fours": 3}.get(product, 1 if target.has_fma or "float" not in product else 2)
         shapes = [(min((target.registers - spare) // count - 1, _MAX_ROWS), count) for count in range(1, 5)]
 
         def cost(tile: Tile) -> float:
@@ -119,6 +119,10 @@ def dot(target: Target, product: Product, total: Value, a: Value, b: Value) -> V
         return k.emit("call", total.type, (total, a.bitcast(U8), b.bitcast(I8)), f"llvm.x86.avx512.vpdpbusd.{bits}")
     if product == "signed fours":
         return k.emit("call", total.type, (total, a.bitcast(I8), b.bitcast(I8)), "llvm.aarch64.neon.sdot.v4i32.v16i8")
+    if product == "small fours":  # see `strida.backends.cpu.select`
+        name = {256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}[bits]
+        a = k.emit("call", I16.wide(bits // 16), (a.bitcast(U8), b.bitcast(I8)), f"llvm.x86.{name}")
+        b = k.value(1, a.type)
     if native:
         name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
         return total + k.emit("call", total.type, (a.bitcast(I16), b.bitcast(I16)), f"llvm.x86.{name}")
