@@ -14,7 +14,7 @@ from itertools import pairwise
 
 from strida.ir import build, guards
 from strida.ir.primitives import Sliding, in_order
-from strida.ir.sizes import Size, hint
+from strida.ir.sizes import Size, ceil_div, hint
 from strida.ir.tensor import Buffer, Map, Tensor
 from strida.passes.rewrite import rewrite
 
@@ -44,8 +44,9 @@ def split_into_strips(results: Sequence[Tensor]) -> list[Tensor]:
             count -= 1
         if count < 2:
             return None
-        each = height // count  # equal strips need their kernels written only once
-        if not guards.at_most(2, each):
+        each = ceil_div(height, count)  # equal strips need their kernels written only once
+        count = hint(ceil_div(height, hint(each)))
+        if not guards.less(each * (count - 1), height):
             return None
         borders = [*(each * strip for strip in range(count)), height]
         return build.concat([_rows(buffer, a, b - a, chain, {}) for a, b in pairwise(borders)], 1)

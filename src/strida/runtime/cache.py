@@ -10,7 +10,7 @@ import contextlib
 import hashlib
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ _DEFAULT_LIMIT = 8 << 30  # bytes
 _MOST_ENTRIES = 1000
 _SUFFIX = ".model"  # tells our entries from whatever else lies in a folder that the user chose
 _TRIM_EVERY = 64 << 20  # bytes written; each file counts as at least a hundredth of this
+_HUGE_PAGE = 2 << 20
+
 _written = _TRIM_EVERY
 
 
@@ -79,7 +81,7 @@ def write(path: Path, pieces: Iterable[Any]) -> bool:
         path.parent.parent.mkdir(0o700, parents=True, exist_ok=True)  # it holds code that this user will run
         path.parent.mkdir(0o700, exist_ok=True)
         with draft.open("wb") as file:
-            file.writelines(pieces)
+            file.writelines(_in_pages(pieces))
             _written += max(file.tell(), _TRIM_EVERY // 100)
         draft.replace(path)
     except OSError:
@@ -91,6 +93,21 @@ def write(path: Path, pieces: Iterable[Any]) -> bool:
         _written = 0
         _trim()
     return True
+
+
+def _in_pages(pieces: Iterable[Any]) -> Iterator[bytearray]:
+    """Written in whole huge pages, a file stays in them in memory, where weights stream faster."""
+    page = bytearray()
+    for piece in pieces:
+        rest = memoryview(piece)
+        while rest:
+            room = _HUGE_PAGE - len(page)
+            page += rest[:room]
+            rest = rest[room:]
+            if len(page) == _HUGE_PAGE:
+                yield page
+                page = bytearray()
+    yield page
 
 
 def write_record(path: Path, content: bytes) -> None:

@@ -55,7 +55,8 @@ class _Gemm:
         self.depth = self.left.shape[-1] // self.tile.packing
         self.panel_words = self.taps * self.depth * self.tile.columns
         self.weight_bytes = hint(self.taps * self.depth * self.columns) * self.tile.word.bits // 8
-        self.streams = op.unpack is None and self.weight_bytes > _SMALL_WEIGHTS
+        low = isinstance(self.count, int) and self.tile.is_low(self.count)
+        self.prefetches = op.unpack is None and self.weight_bytes > _SMALL_WEIGHTS and not low
         self.spills = hint(op.size) * 4 > k.target.cache_bytes // 2  # the result is unlikely to be in the cache
         self.block = self.rows_per_block()
         self.table = k.scratch(self.tile.word.pointer, self.block * self.taps)
@@ -121,7 +122,7 @@ class _Gemm:
                 for piece in pieces.values():
                     self.epilogue.row(piece, position).prefetch()
             table = self.table + start * k.size(self.taps)
-            ahead = tile.prefetching(k, weights, self.taps * self.depth, start, self.block) if self.streams else None
+            ahead = tile.prefetching(k, weights, self.taps * self.depth, start, self.block) if self.prefetches else None
             depth, taps = k.size(self.depth), k.size(self.taps)
             tile.multiply(k, (rows - start, self.count), table, weights, self.sums, depth, taps, ahead=ahead)
             for sums, position in each_row(start):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from strida.backends.cpu.kernel import Kernel
@@ -60,6 +61,10 @@ class Tile(NamedTuple):
     @property
     def lanes(self) -> int:
         return self.target.vector_bytes * 8 // self.word.bits
+
+    def is_low(self, rows: int) -> bool:
+        """Whether so few rows leave the multipliers waiting."""
+        return 2 * rows * self.vectors <= _CHAINS
 
     @property
     def columns(self) -> int:
@@ -147,29 +152,34 @@ def _tile_function(tile: Tile, height: int, strided: bool, lines: int) -> Functi
     copies = max(1, min(_UNROLL, _CHAINS // (height * tile.vectors)))
     cells = [(row, vector) for row in range(height) for vector in range(tile.vectors)]
     sums = [{cell: k.variable(0, word.wide(lanes)) for cell in cells} for _ in range(copies)]
-    weights, ahead = k.variable(panel), k.variable(first_ahead)
+    ahead = k.variable(first_ahead)
 
-    def advance(rows: list[Value], first: Value, count: int) -> None:
-        at = weights.load()
-        for offset in range(count):
-            for line in range(offset, lines, _UNROLL) if count > 1 else ():
+    def advance(weights: Value, rows: list[Value], places: Sequence[Value]) -> None:
+        for number, place in enumerate(places):
+            for line in range(number, lines, _UNROLL) if len(places) > 1 else ():
                 k.effect("prefetch", (ahead.load() + line * ALIGNMENT,), 2)
-            columns = [(at + (offset * tile.vectors + vector) * lanes).load(lanes) for vector in range(tile.vectors)]
+            columns = [(weights + place * tile.columns + vector * lanes).load(lanes) for vector in range(tile.vectors)]
             for row, start in enumerate(rows):
-                a = (start + (first + offset) * step if strided else start + first + offset).load().splat(lanes)
+                a = (start + (place * step if strided else place)).load().splat(lanes)
                 for vector, b in enumerate(columns):
-                    total = sums[offset % copies][row, vector]
+                    total = sums[number % copies][row, vector]
                     total.store(pinned(tile.target, dot(tile.target, tile.product, total.load(), a, b)))
-        weights.store(at + count * tile.columns)
 
-    unrolled = depth & -_UNROLL
+    # Unrolled, a strided loop would need a register for each row and step.
+    unrolled, rounds = k.value(0) if strided else depth & -_UNROLL, depth // _UNROLL
     for tap in k.range(0, taps):
         rows = [(table + tap * tile.rows + row).load() for row in range(height)]
-        for first in k.range(0, unrolled, _UNROLL):
-            advance(rows, first, _UNROLL)
-            ahead.store(ahead.load() + ahead_step)
+        weights = panel + tap * depth * tile.columns
+        if tile.is_low(height) and not (lines or strided):
+            # A low tile waits for its weights, and the processor fetches several distant streams faster than one.
+            for first in k.range(0, rounds):
+                advance(weights, rows, [first + rounds * part for part in range(_UNROLL)])
+        elif not strided:
+            for first in k.range(0, unrolled, _UNROLL):
+                advance(weights, rows, [first + offset for offset in range(_UNROLL)])
+                ahead.store(ahead.load() + ahead_step)
         for first in k.range(unrolled, depth):
-            advance(rows, first, 1)
+            advance(weights, rows, [first])
     for row, vector in cells:
         first, *others = (copy[row, vector].load() for copy in sums)
         (result + (row * tile.columns + vector * lanes)).store(sum(others, first))
