@@ -37,7 +37,7 @@ def start_process(path):
 import sys, numpy as np, strida
 model = strida.load({str(path)!r})
 total = model(np.ones((3, 32), "float32")).sum()
-heavy = [name for name in ("onnx", "ml_dtypes", "google.protobuf", "strida.ops", "strida.passes") if name in sys.modules]
+heavy = sys.modules.keys() & ("onnx", "ml_dtypes", "google.protobuf", "strida.ops", "strida.passes")
 print(total, model.last_run.kernels_compiled, len(heavy))"""
     return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True)
 

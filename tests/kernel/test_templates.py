@@ -93,7 +93,8 @@ def test_a_quantised_convolution_runs_on_integers_within_one_step():
     rng = np.random.default_rng(0)
     data = parse(
         """g (int8[1, 19, 9, 9] x) => (int8[1, 21, 9, 9] y) {
-            real = DequantizeLinear(x, xs, xz) w = DequantizeLinear<axis=0>(codes, ws) b = DequantizeLinear<axis=0>(bias, bs)
+            real = DequantizeLinear(x, xs, xz) w = DequantizeLinear<axis=0>(codes, ws)
+            b = DequantizeLinear<axis=0>(bias, bs)
             sums = Conv<pads=[1, 1, 1, 1]>(real, w, b) on = Relu(sums) y = QuantizeLinear(on, ys, yz)
         }""",
         xs=np.float32(0.03),

@@ -36,6 +36,6 @@ def _plain(value: Any) -> Any:
 
 
 def decode(text: bytes, types: Iterable[type]) -> Any:
-    makers: dict[str, Any] = {kind.__name__: kind for kind in (Sym, Atom, *types)}
-    makers |= {"tuple": lambda *items: items, "dict": lambda *pairs: dict(pairs), "dtype": named}
+    makers: dict[str, Any] = {"tuple": lambda *items: items, "dict": lambda *pairs: dict(pairs), "dtype": named}
+    makers |= {kind.__name__: kind for kind in (Sym, Atom, *types)}
     return json.loads(text, object_pairs_hook=lambda pairs: makers[pairs[0][0]](*pairs[0][1]))

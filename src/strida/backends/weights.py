@@ -38,7 +38,8 @@ class ConstantStore:
         missing = {digests[buffer]: buffer for buffer in wanted if digests[buffer] not in held}
         for digest, buffer in list(missing.items()):
             if isinstance(buffer, Constant) and buffer.array.flags.aligned and buffer.array.nbytes > 1 << 16:
-                held[digest] = missing.pop(digest).array.reshape(-1).view(np.uint8)  # a table is used where it lies
+                held[digest] = buffer.array.reshape(-1).view(np.uint8)  # a table is used where it lies
+                del missing[digest]
         sizes = [_bytes(buffer) + -_bytes(buffer) % ALIGNMENT for buffer in missing.values()]
         if max([sum(sizes), *map(_bytes, digests)]) > PHYSICAL_MEMORY:
             raise LimitError("the model's constants do not fit in memory")

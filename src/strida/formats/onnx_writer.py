@@ -29,7 +29,8 @@ _ALIGNMENT = 4096  # lets readers map each weight
 def to_bytes(graph: Graph) -> bytes:
     if _weight_bytes(graph) > INLINE_LIMIT:
         raise LimitError("ONNX holds at most 2 GB in one piece; use save(), which writes a separate weights file")
-    return _Writer(graph).model().SerializeToString()
+    data: bytes = _Writer(graph).model().SerializeToString()
+    return data
 
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:

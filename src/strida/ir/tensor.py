@@ -6,7 +6,6 @@ memory order of its operands, so a layout such as channels-last spreads from the
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -92,12 +91,7 @@ class Buffer:
 
 def attributes(buffer: Buffer) -> tuple[Any, ...]:
     """Everything that defines a buffer, apart from its operands."""
-    return type(buffer).__name__, *(getattr(buffer, name) for name in _attribute_names(type(buffer)))
-
-
-@functools.cache
-def _attribute_names(kind: type[Buffer]) -> list[str]:
-    return [field.name for field in fields(kind) if field.name != "operands"]
+    return type(buffer).__name__, *(getattr(buffer, each.name) for each in fields(buffer) if each.name != "operands")
 
 
 @dataclass(eq=False, repr=False)

@@ -209,7 +209,8 @@ class _Emitter:
                 assert type.element
                 return f"getelementptr {_type(type.element)}, {typed[0]}, {typed[1]}"
             case "load":
-                return f"load {target}, {typed[0]}, align {max(type.bits // 8, 1)}" + ", !invariant.load !0" * detail
+                promise = ", !invariant.load !0" if detail else ""
+                return f"load {target}, {typed[0]}, align {max(type.bits // 8, 1)}{promise}"
             case "gather":
                 assert args[0].type.element
                 lanes = self.write(f"getelementptr {_type(args[0].type.element)}, {typed[0]}, {typed[1]}")

@@ -68,13 +68,14 @@ def _softmax_input(x: Tensor) -> Tensor | None:
     quotient = made_by(x, "div")
     power = quotient and made_by(quotient[0], "exp")
     difference = power and made_by(power[0], "sub")
-    if quotient and difference and _is_row_total(*quotient, "add") and _is_row_total(*difference, "max"):
+    if quotient and difference and _is_row_total(quotient, "add") and _is_row_total(difference, "max"):
         return difference[0]
     return None
 
 
-def _is_row_total(x: Tensor, total: Tensor, op: str) -> bool:
-    """Whether `total` is `x` reduced over its last axis, and broadcast back."""
+def _is_row_total(pair: Sequence[Tensor], op: str) -> bool:
+    """Whether the second tensor is the first reduced over its last axis, and broadcast back."""
+    x, total = pair
     reduce = total.buffer
     if not isinstance(reduce, Reduce) or reduce.op != op or reduce.size != product(x.shape[:-1]):
         return False

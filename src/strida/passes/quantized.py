@@ -115,7 +115,7 @@ def _requantized(cast: Map) -> Tensor | None:
         return None
     sums, unit = scaled
     with np.errstate(over="ignore"):
-        low, high = np.clip(np.rint(np.float32([least, most]) / np.float32(scale)) + zero, low, high).tolist()
+        low, high = np.clip(np.rint(np.array([least, most], FLOAT32) / np.float32(scale)) + zero, low, high).tolist()
     steps = build.clip(sums.cast(FLOAT32) * (unit / scale), low - zero, high - zero)
     return (apply("round", steps) + zero).cast(cast.dtype)
 

@@ -74,7 +74,7 @@ def _chains(results: Sequence[Tensor]) -> dict[Buffer, Chain]:
 
 def _joined(buffer: Buffer, readers: list[Buffer | None], chains: dict[Buffer, Chain]) -> Chain | None:
     """The chain of the buffer's readers, if it can take the buffer too."""
-    found = {reader and chains.get(reader) for reader in readers}
+    found = {chains.get(reader) if reader else None for reader in readers}
     chain = found.pop() if len(found) == 1 else None
     if chain is None or chain.result.scope is not buffer.scope:
         return None

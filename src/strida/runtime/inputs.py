@@ -32,7 +32,7 @@ def prepare(infos: Sequence[TensorInfo], feeds: Mapping[str, Any]) -> dict[str, 
     for name in feeds:
         if name not in names:
             raise InputError(f"the model has no input {name!r}; it takes {', '.join(map(repr, names)) or 'none'}")
-    values = {}
+    values: dict[str, Any] = {}
     for info in infos:
         if info.name not in feeds and not info.kind.startswith("optional"):
             raise InputError(f"the input {info.name!r} is missing; expected {describe(info)}")
@@ -69,7 +69,7 @@ def as_array(info: TensorInfo, value: Any, role: str = "input") -> Array:
     if array.size and not _converts(array.dtype, dtype):
         raise refuse(came)
     with np.errstate(all="ignore"):
-        converted: Array = np.require(array, dtype, "CAE")
+        converted: Array = np.require(array, dtype, ["C", "A", "E"])
         if array.dtype != dtype and is_integer(array.dtype) and not _same_integers(array, converted):
             raise refuse(f"{came}, with values that {dtype} cannot hold")
     return converted

@@ -79,7 +79,8 @@ class Segment:
                 shaped, read, bindings = self.index
                 if len(bindings) >= MAX_BINDINGS:
                     bindings.clear()
-                binding = Binding(plan, [p.name for p in plan.inputs], plan.program and plan.program.bind(symbols))
+                launch = plan.program.bind(symbols) if plan.program else None
+                binding = Binding(plan, [pattern.name for pattern in plan.inputs], launch)
                 bindings[_signature(values, shaped, read)] = binding
                 return binding
         return None

@@ -104,6 +104,7 @@ class Store:
             for path in self._plan_files(start)[1]:
                 if (record := cache.read_record(path)) is None:
                     continue
+                plan: Plan
                 plan, places = codec.decode(record, _TYPES)
                 self.places |= places
                 if plan.match(values) is None:
@@ -139,9 +140,10 @@ class Store:
             }
             file, size, pieces, places = f"{_digest(*new, self.neighbours)}.blocks", 0, [], {}
             for name, block in new.items():
-                pieces += [block, bytes(-block.size % ALIGNMENT)]
+                padding = bytes(-block.size % ALIGNMENT)
+                pieces += [block, padding]
                 places[name] = Place(file, size, block.size, _checksum(block))
-                size += block.size + len(pieces[-1])
+                size += block.size + len(padding)
             if not new or cache.write(self.path / file, pieces):
                 self.places |= places
                 record = codec.encode((replace(plan, program=None), {name: self.places[name] for name in blocks}))

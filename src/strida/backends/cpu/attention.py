@@ -131,7 +131,7 @@ class _Attention:
         first_row = start + k.offset(batch, strides)
         for lane in k.range(0, k.min(k.size(self.queries) - start, width)):
             row = self.epilogue.row(self.epilogue.start, first_row + lane)
-            for column, lanes in k.vectors(0, k.size(self.size), self.size, [k.target.lanes]):
-                place = self.result + lane + column * width
+            for first, lanes in k.vectors(0, k.size(self.size), self.size, [k.target.lanes]):
+                place = self.result + lane + first * width
                 values = k.vector([(place + offset * width).load() for offset in range(lanes)])
-                row.widened(len(self.epilogue.row_axes), column, lanes).finish(values)
+                row.widened(len(self.epilogue.row_axes), first, lanes).finish(values)

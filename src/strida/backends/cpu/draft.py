@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from strida import passes
 from strida.backends.cpu import attention, gemm, loops, sequential, stencil, winograd
-from strida.backends.cpu.assembler import Assembly, assemble
+from strida.backends.cpu.assembler import assemble
+from strida.backends.cpu.assembly import Assembly
 from strida.backends.cpu.kernel import Call, Kernel
 from strida.backends.cpu.select import select
 from strida.backends.cpu.target import Target

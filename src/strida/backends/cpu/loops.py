@@ -139,8 +139,13 @@ class _RowReduction:
                     row.finish()
                     continue
                 for line in row.nest(self.inner[:-1], self.shape):
-                    for self.index, width in k.vectors(0, k.size(self.shape[-1]), self.shape[-1], [k.target.lanes]):
-                        line.widened(self.inner[-1], self.index, width).finish()
+                    for piece in self.along(line, [k.target.lanes]):
+                        piece.finish()
+
+    def along(self, line: Point, widths: Sequence[int]) -> Iterator[Point]:
+        for index, width in self.k.vectors(0, self.k.size(self.shape[-1]), self.shape[-1], widths):
+            self.index = index
+            yield line.widened(self.inner[-1], index, width)
 
     def special(self, point: Point, number: int) -> Value | None:
         term = point.terms[number]
@@ -162,8 +167,8 @@ class _RowReduction:
         widths = k.widths(length, [chains * k.target.lanes, k.target.lanes])
         totals = {width: _identity(point, number, width) for width in widths}
         for line in point.nest(self.inner[:-1], self.shape):
-            for self.index, width in k.vectors(0, k.size(length), length, widths):
-                _accumulate(totals[width], line.widened(self.inner[-1], self.index, width), number)
+            for piece in self.along(line, widths):
+                _accumulate(totals[piece.width], piece, number)
         self.saved |= self.saving
         result, *others = (fold_lanes(term.detail, total.load()) for total in totals.values())
         for other in others:

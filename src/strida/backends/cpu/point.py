@@ -90,7 +90,7 @@ class Point:
 
     def prefetch(self) -> None:
         """Asks for the lines that `finish` will touch here, so that they arrive while other work goes on."""
-        for number, (x, place) in enumerate(zip(self.tensors, self.places, strict=True)):
+        for x, place in zip(self.tensors, self.places, strict=True):
             if (
                 not x.buffer.constant
                 and x.region.strides[self.axis] == 1
@@ -136,12 +136,11 @@ class Point:
                 stored = elementwise.to_stored(args[0]).bitcast(elementwise.stored_type(term.dtype))
                 return elementwise.from_stored(stored, term.dtype)
             case "check_index":
-                return self._checked(*args, origin=term.detail)
+                return self._checked(args[0], args[1], term.detail)
             case "max" | "min":
                 bound = self.terms[term.args[1]]
-                return elementwise.combine(
-                    term.op, *args, b_is_number=bound.op == "number" and not math.isnan(bound.detail)
-                )
+                is_number = bound.op == "number" and not math.isnan(bound.detail)
+                return elementwise.combine(term.op, args[0], args[1], is_number)
         return elementwise.apply(term.op, args)
 
     def _multiply_add(self, term: Term) -> Value | None:

@@ -52,7 +52,7 @@ class Frame:
 
     def __init__(self, image: Array) -> None:
         self.array = image.copy()
-        self.words, self.address = memoryview(self.array), self.array.ctypes.data
+        self.words, self.address = self.array.data, self.array.ctypes.data
         self.words[FAILURE_ADDRESS] = self.address + 8 * Register.FAILURE
         self.symbols: object = None  # the values that are in place
 

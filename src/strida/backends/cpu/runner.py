@@ -159,7 +159,7 @@ def _help() -> Function:
 
 @functools.cache
 def worker(target: Target) -> Function:
-    """`void worker(int64 *pool, int64 thread)` helps with kernels, and returns once there have been none for a while."""
+    """`void worker(int64 *pool, int64 thread)` helps with kernels, until there have been none for a while."""
     k = Builder([I64.pointer, I64])
     pool, me = k.parameters
     busy = k.variable(clock(k))

@@ -115,8 +115,10 @@ def _split_depth(op: Contraction, tile: Tile) -> list[Contraction]:
         return [op]
     count = next((count for count in range(needed, 2 * needed + 1) if depth % (count * _DEPTH_STEP) == 0), 1)
     size = depth // count
-    slices = [(left.slice(-1, n * size, size), right.slice(-2, n * size, size)) for n in range(count)]
-    return [replace(op, operands=(*pair, *rest)) for pair in slices]
+    return [
+        replace(op, operands=(left.slice(-1, n * size, size), right.slice(-2, n * size, size), *rest))
+        for n in range(count)
+    ]
 
 
 def _summed(parts: Sequence[Tensor]) -> Tensor:

@@ -89,7 +89,7 @@ class Tile(NamedTuple):
         step: Index | None = None,
         ahead: Prefetch | None = None,
     ) -> None:
-        """result[row][column] = the sum over taps and depth of table[tap][row][depth * step] * panel[tap][depth][column].
+        """result[row][column] = the sum over taps t and depth d of table[t][row][d * step] * panel[t][d][column].
 
         `rows` is how many rows are left, and how many there are in all; the last tile computes fewer. The table
         always has `self.rows` valid pointers for each tap.

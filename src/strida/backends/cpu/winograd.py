@@ -189,8 +189,10 @@ class _Winograd:
                 return ((table + place).load() + channel).load(size, fixed=True)
 
             for column in k.range(0, width) if height > 1 else ():
-                for row, value in enumerate(_times(down.data, [pixel_at(column + i * width) for i in range(height)])):
-                    (self.halfway + (column + row * width) * lanes).store(value)
+                for y_point, value in enumerate(
+                    _times(down.data, [pixel_at(column + i * width) for i in range(height)])
+                ):
+                    (self.halfway + (column + y_point * width) * lanes).store(value)
             for row in k.range(0, height):
                 line = [
                     (self.halfway + (row * width + i) * lanes).load(size) if height > 1 else pixel_at(i)
@@ -220,8 +222,8 @@ class _Winograd:
         step, (row_gap, gap) = k.size(self.sums_stride), map(k.size, op.window.dilations)
         for x in k.range(0, width) if height > 1 else ():
             line = [(sums + x * step + i * width * step).load(size) for i in range(height)]
-            for row, value in enumerate(_times(down.result, line)):
-                (self.halfway + (x + row * width) * lanes).store(value)
+            for y_output, value in enumerate(_times(down.result, line)):
+                (self.halfway + (x + y_output * width) * lanes).store(value)
         at = self.epilogue.columns(column, size)
         for row in k.range(0, op.patch[0]):
             y = corner[1] + row * row_gap
