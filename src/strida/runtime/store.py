@@ -104,14 +104,14 @@ class Store:
             for path in self._plan_files(start)[1]:
                 if (record := cache.read_record(path)) is None:
                     continue
-                plan: Plan
                 plan, places = codec.decode(record, _TYPES)
                 self.places |= places
                 if plan.match(values) is None:
                     continue
                 blocks = {name: block for name, place in places.items() if (block := self._block(place)) is not None}
                 if len(blocks) == len(places):
-                    return replace(plan, program=self.backend.restore(blocks) if blocks else None)
+                    restored: Plan = replace(plan, program=self.backend.restore(blocks) if blocks else None)
+                    return restored
                 with contextlib.suppress(OSError):
                     path.unlink()
         return None
