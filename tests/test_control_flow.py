@@ -100,3 +100,23 @@ def test_the_log_of_a_while_loop(caplog):
     with caplog.at_level(logging.DEBUG, "strida.flow"):
         counting()(99_999)
     assert [line.split()[-1] for line in caplog.messages if "Call" in line] == ["(cond)", "(body)", "(cond)"]
+
+
+@pytest.mark.parametrize("inner", ["w", "carried"])
+@pytest.mark.parametrize("trips", [0, 3])
+def test_a_weight_that_a_loop_only_hands_on_is_still_a_constant(inner, trips):
+    data = parse(
+        f"""g (float[1, 8] x) => (float[1, 8] y, float[8, 8] same) {{
+            same, y = Loop(trips, going, w, x) <body = b (int64 i, bool c, float[8, 8] {inner}, float[1, 8] v)
+                => (bool again, float[8, 8] kept, float[1, 8] next)
+                {{ again = Identity(c) kept = Identity({inner}) next = MatMul(v, {inner}) }}>
+        }}""",
+        trips=np.int64(trips),
+        going=True,
+        w=(w := random(8, 8)),
+    )
+    model, x = strida.load(data), random(1, 8)
+    y, same = model(x)
+    assert_same(y, x @ np.linalg.matrix_power(w, trips))
+    assert_same(same, w)
+    assert any(step.kernel.startswith("gemm") for p in model._compiled.executor.programs() for step in p.steps)

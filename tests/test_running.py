@@ -215,3 +215,9 @@ def test_limits(device):
             graph, feeds = single("Expand", random(1), np.array(sizes), constants=constants)
             with pytest.raises(strida.LimitError):
                 strida.load(graph, device=device).run(feeds)
+
+
+def test_a_constant_output_counts_against_the_memory_limit():
+    data = parse("g () => (float[a, b] y) { y = ConstantOfShape(shape) }", shape=np.array([4096, 4096]))
+    with pytest.raises(strida.LimitError):
+        strida.load(data, memory_limit=1 << 20)()

@@ -110,7 +110,12 @@ CONVERTED = {
     ),
     "pad": ('y = Pad(x, p, v) z = Pad <mode="reflect"> (x, p)', CUBE, {"p": [0, 1, 2, 0, 2, 1], "v": np.float32(3)}),
     "tile and expand": ("y = Tile(x, r) z = Expand(x, s)", MATRIX, {"r": [2, 3], "s": [2, 1, 6]}),
-    "sizes": ("s = Shape <start=1> (x) y = ConstantOfShape(s) n = Size(x) z = Range(a, n, b)", CUBE, {"a": 1, "b": 7}),
+    # Without a value, MNN's converter writes whatever its memory held.
+    "sizes": (
+        "s = Shape <start=1> (x) y = ConstantOfShape <value = float[1] {2.5}> (s) n = Size(x) z = Range(a, n, b)",
+        CUBE,
+        {"a": 1, "b": 7},
+    ),
     "reshape": ("y = Reshape(x, s) z = Flatten <axis=2> (x)", IMAGE, {"s": [0, -1, 4]}),
     "depth and space": (
         'y = DepthToSpace <blocksize=2, mode="CRD"> (x) z = SpaceToDepth <blocksize=2> (x)',

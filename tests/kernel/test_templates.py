@@ -71,7 +71,9 @@ def test_attention_over_several_blocks_of_keys():
         mask = np.where(np.arange(n) < n - 1 - np.arange(m)[:, None], -np.inf, 0).astype(np.float32)
         return {"q": random(2, m, 20), "k": random(2, n, 20, seed=1), "v": random(2, n, 13), "mask": mask}
 
-    assert kinds(agree(data, call(37, 700), call(5, 3))) == ["attention"]
+    assert set(kinds(agree(data, call(37, 700), call(5, 3), call(64, 9)))) - {"transpose", "copy", "fill"} == {
+        "attention"
+    }
 
 
 @pytest.mark.parametrize("height", ["96", "h"])

@@ -13,6 +13,7 @@ from strida.backends.interface import Backend, Program, Run
 from strida.errors import ModelError
 from strida.ir.graph import Graph, TensorInfo
 from strida.ir.invariants import without_carried_invariants
+from strida.ir.sizes import hint
 from strida.ops import functions
 from strida.ops.lowering import Environment, Outline, run_on_host, without_inputs
 from strida.ops.registry import host_step_of, lowering_of
@@ -64,7 +65,7 @@ class Executor:
                 run.poll()
                 last_use = self.outline.last_use
                 values = {name: x for name, x in values.items() if last_use.get(name, count) >= position.node}
-        return [self.fetch(name, values) for name in self.results]
+        return [self.fetch(name, values, run) for name in self.results]
 
     def plan(self, position: Position, values: dict[str, Any], run: Run) -> Plan:
         planner = Planner(self.outline, values, self.advice, native_flow=self.tracer is None)
@@ -77,18 +78,21 @@ class Executor:
         for inner in list(self.inner.values()):
             yield from inner.programs()
 
-    def fetch(self, name: str, values: dict[str, Any]) -> Any:
+    def fetch(self, name: str, values: dict[str, Any], run: Run) -> Any:
         if name in values:
             return values[name]
         if name not in self.constants:
             with without_inputs():
-                array = np.asarray(value_of(Environment(self.outline, values.__getitem__)[name]), order="C")
+                tensor = Environment(self.outline, values.__getitem__)[name]
+            if name in self.results:
+                run.reserve(hint(tensor.size) * tensor.dtype.itemsize)
+            array = np.asarray(value_of(tensor), order="C")
             self.constants[name] = array.view()  # a view is never mistaken for a result that the caller may keep
         return self.constants[name]
 
     def _host_step(self, index: int, values: dict[str, Any], run: Run) -> None:
         node = self.outline.graph.nodes[index]
-        inputs = [self.fetch(name, values) if name else None for name in node.inputs]
+        inputs = [self.fetch(name, values, run) if name else None for name in node.inputs]
         run.host_steps += 1
 
         def call(attribute: str, arguments: Sequence[Any]) -> list[Any]:

@@ -11,11 +11,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from strida.backends.cpu.kernel import Kernel
+from strida.backends.cpu.operands import contiguous_rows
 from strida.backends.cpu.point import Epilogue, Point
+from strida.backends.cpu.target import Target
 from strida.backends.cpu.tile import Tile
 from strida.ir.sizes import Size, ceil_div, product
+from strida.ir.tensor import Tensor
 from strida.kernel import maths
 from strida.kernel.ir import F32, Index, Value
+from strida.passes.attention import Attention
 from strida.passes.formula import Formula, Term
 from strida.passes.schedule import Anchor, Group
 
@@ -28,6 +32,23 @@ class TiledAttention(Anchor):
 
     score: tuple[Term, ...]
     zero_if_nan: bool
+    tile: Tile
+
+
+def tiled(op: Attention, target: Target) -> Tensor:
+    queries = op.shape[-2]
+    # An open length is planned as a middling one, whatever the first call happens to bring.
+    tile = Tile.choose(target, "float32", queries if isinstance(queries, int) else 32)
+
+    def by_query(mask: Tensor) -> Tensor:
+        """With the queries next to each other in memory, and padded to whole vectors."""
+        if mask.region.strides[-2] == 0:
+            return mask
+        stored = contiguous_rows(mask.unbroadcast().move_axis(-2, -1), tile.columns)
+        return stored.slice(-1, 0, queries).move_axis(-1, -2).broadcast(mask.shape)
+
+    operands = (*op.operands[:3], *map(by_query, op.operands[3:]))
+    return TiledAttention(op.dtype, op.shape, operands, op.flops, op.score, op.zero_if_nan, tile).tensor
 
 
 def attention(k: Kernel, group: Group) -> str:
@@ -41,9 +62,7 @@ class _Attention:
         self.k, self.op, self.epilogue = k, op, epilogue
         self.batch, self.queries, self.size = op.shape[:-2], op.shape[-2], op.shape[-1]
         self.depth, self.keys = op.operands[1].shape[-2:]
-        # An open length is planned as a middling one, whatever the first call happens to bring.
-        self.tile = Tile.choose(k.target, "float32", self.queries if isinstance(self.queries, int) else 32)
-        self.width = self.tile.columns
+        self.tile, self.width = op.tile, op.tile.columns
         self.block = max(_SCORE_BYTES // (4 * self.width * self.tile.rows), 1) * self.tile.rows
         self.packed = k.scratch(F32, self.depth * self.width)
         self.scores = k.scratch(F32, self.block * self.width)
@@ -58,10 +77,8 @@ class _Attention:
         for batch, first, last in k.tasks(*self.batch, ceil_div(self.queries, width)):
             q, keys, values = (k.address(x) + k.offset(batch, x.region.strides[:-2]) for x in op.operands[:3])
             for start in k.range(first * width, last * width, width):
-                # Spare lanes repeat the last query.
-                query = k.min(k.vector([k.value(lane) for lane in range(width)]) + start, k.size(self.queries) - 1)
                 self.pack_queries(q, start)
-                at = score.moved(dict(enumerate([*batch, query]))).hoist([len(batch) + 1])
+                at = score.moved(dict(enumerate(batch))).widened(len(batch), start, width).hoist([len(batch) + 1])
                 # Not -inf: a block in which every key is masked must give weights of 0, not NaN.
                 peak, total = (k.variable(value, F32.wide(width)) for value in (float(np.finfo("f").min), 0.0))
                 for column in k.range(0, k.size(self.size)):
@@ -77,6 +94,7 @@ class _Attention:
             (self.table + row).store(first + self.k.min(row, self.k.value(count) - 1) * self.k.size(stride))
 
     def pack_queries(self, q: Value, start: Value) -> None:
+        """Spare lanes repeat the last query."""
         k, (row_stride, stride) = self.k, self.op.operands[0].region.strides[-2:]
         for lane in k.range(0, self.width):
             row = q + k.min(start + lane, k.size(self.queries) - 1) * k.size(row_stride)

@@ -83,8 +83,10 @@ def _generate(group: Group, target: Target) -> Call:
 def _structure(group: Group) -> object:
     """All that a template can see of a group. Repeated layers differ only in where their tensors lie."""
     tensors = _tensors(group)
+    places = list(map(_address, tensors))
     views = [
-        (x.dtype, x.region if x.buffer is IOTA else x.region[:2], x.buffer.constant, tensors.index(x)) for x in tensors
+        (x.dtype, x.region if x.buffer is IOTA else x.region[:2], x.buffer.constant, places.index(_address(x)))
+        for x in tensors
     ]
     return group.anchor and attributes(group.anchor), repr(group.formula.terms), group.inner, tuple(views)
 
@@ -93,9 +95,13 @@ def _tensors(group: Group) -> list[Tensor]:
     return [*group.tensors, group.anchor.tensor] if group.anchor else group.tensors
 
 
+def _address(x: Tensor) -> object:
+    return x.buffer, x.region.offset
+
+
 def _again(call: Call, first: Group, group: Group) -> Call:
-    moved = dict(zip(_tensors(first), _tensors(group), strict=True))
-    return call._replace(arguments=[moved[x] if isinstance(x, Tensor) else x for x in call.arguments])
+    moved = {_address(old): new for old, new in zip(_tensors(first), _tensors(group), strict=True)}
+    return call._replace(arguments=[moved[_address(x)] if isinstance(x, Tensor) else x for x in call.arguments])
 
 
 def _accesses(group: Group) -> Accesses:

@@ -100,7 +100,7 @@ class _Gemm:
             yield rest
 
     def sweep(
-        self, batch: Sequence[Index], first: Index, rows: Value, weights: Value, column: Value, width: int | None
+        self, batch: Sequence[Index], first: Index, rows: Value, weights: Value | None, column: Value, width: int | None
     ) -> None:
         """One panel times one block of rows."""
         k, op, tile = self.k, self.op, self.tile
@@ -121,10 +121,12 @@ class _Gemm:
             for _, position in each_row(start) if self.spills else ():
                 for piece in pieces.values():
                     self.epilogue.row(piece, position).prefetch()
-            table = self.table + start * k.size(self.taps)
-            ahead = tile.prefetching(k, weights, self.taps * self.depth, start, self.block) if self.prefetches else None
-            depth, taps = k.size(self.depth), k.size(self.taps)
-            tile.multiply(k, (rows - start, self.count), table, weights, self.sums, depth, taps, ahead=ahead)
+            if weights is not None:
+                ahead = (
+                    tile.prefetching(k, weights, self.taps * self.depth, start, self.block) if self.prefetches else None
+                )
+                table, depth, taps = self.table + start * k.size(self.taps), k.size(self.depth), k.size(self.taps)
+                tile.multiply(k, (rows - start, self.count), table, weights, self.sums, depth, taps, ahead=ahead)
             for sums, position in each_row(start):
                 for skipped, piece in pieces.items():
                     self.epilogue.row(piece, position).finish((sums + skipped).load(piece.width))
@@ -137,17 +139,33 @@ class _Gemm:
         k, right = self.k, self.op.operands[2]
         return (k.address(right) + k.offset([*batch, panel], right.region.strides[:-1])).cast(self.tile.word.pointer)
 
-    def unpacked(self, batch: Sequence[Index], number: Value) -> Value:
-        """Builds one panel in scratch memory, from a matrix that is computed at run time or kept compressed."""
+    def unpacked(self, batch: Sequence[Index], number: Value) -> Value | None:
+        """Builds one panel in scratch memory, from a matrix that is computed at run time or kept compressed.
+
+        A single row would use each weight only once, so it is multiplied on the way, and there is no panel.
+        """
         k, op, tile = self.k, self.op, self.tile
         assert op.unpack is not None
         formula = Formula(list(op.unpack), list(op.operands[2:]))
-        shape, panel = formula.reads[0].shape, k.scratch(tile.word, self.panel_words)
+        shape = formula.reads[0].shape
         last, depth_axes = len(shape) - 1, range(len(batch) + 1, len(shape) - 1)
         start = Point(k, formula, len(shape)).moved(dict(enumerate([*batch, number])))
-        for width in self.panel_widths(number * tile.columns):
+        padded = len(op.unpack) > 1  # codes are stored in whole panels; a plain matrix is read where it lies
+        if padded and self.count == 1 and self.taps == 1:
+            total, left = k.variable(0, tile.word.wide(tile.columns)), k.variable(self.table.load())
+            for point in start.widened(last, 0, tile.columns).nest(depth_axes, shape, start.root):
+                total.store(k.fma(point.result(), left.load().load(), total.load()))
+                left.store(left.load() + 1)
+            self.sums.store(total.load())
+            return None
+        panel = k.scratch(tile.word, self.panel_words)
+        for width in [tile.columns] if padded else self.panel_widths(number * tile.columns):
             place = k.variable(panel)
-            for point in (start.widened(last, 0, width).hoist(depth_axes) if width else start).nest(depth_axes, shape):
+            for point in (
+                start.widened(last, 0, width).nest(depth_axes, shape, start.root)
+                if width
+                else start.nest(depth_axes, shape)
+            ):
                 if width != tile.columns:  # stale bits in the unused lanes could be slow subnormals
                     place.load().store(k.value(0, tile.word.wide(tile.columns)))
                 if width:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from strida.backends.cpu.kernel import Kernel
 from strida.backends.cpu.point import Point, fold_lanes
 from strida.ir.build import identity_of
 from strida.ir.sizes import Size, ceil_div, hint, product
+from strida.ir.tensor import Tensor
 from strida.kernel import elementwise
 from strida.kernel.ir import Index, Value
 from strida.passes.formula import Formula
 from strida.passes.schedule import Group
 
 _BLOCK = 1024  # elements of a long axis in one task
-_TRANSPOSE_BLOCK = 64  # cache lines that a transposing copy keeps open
+_STRIP = 64  # cache lines that a transposing kernel keeps open
 _CHAINS = 4  # independent accumulators, enough to hide the latency of an addition
 _LONGEST_KEPT_ROW = 1 << 16
+_COSTLY_STEPS = 12
 _COSTLY = {"exp", "expm1", "log", "log1p", "erf", "gelu", "tanh", "sigmoid", "pow", "div", "sqrt", "gather"}
 
 
@@ -25,16 +28,18 @@ def loop_nest(k: Kernel, group: Group) -> str:
     if group.inner and not _reduces_by_column(group):
         _RowReduction(k, group).write()
         return "rows"
+    strip_rows = 0
+    if not group.inner:
+        group, strip_rows = _arranged(group, k.target.lanes)
     shape = group.write.shape
     axis = len(shape) - group.inner - 1
     point = Point(k, group.formula, len(shape), group.write, group.inner)
     inner = range(axis + 1, len(shape))
     point.special = lambda at, term: _reduce_columns(at, term, inner, shape) if at.terms[term].op == "reduce" else None
     widths = [k.target.lanes * (_CHAINS if group.inner else 1), k.target.lanes]
-    transposes = not group.inner and _transposes(group)
-    block = widths[0] if group.inner else _TRANSPOSE_BLOCK if transposes else _BLOCK
+    block = widths[0] if group.inner else _STRIP if strip_rows else _BLOCK
     point.hoist(range(len(shape)))
-    for indices, start, stop in _pieces(k, shape[: axis + 1], block, transposes):
+    for indices, start, stop in _pieces(k, shape[: axis + 1], block, strip_rows):
         row = point.moved(dict(enumerate(indices))).hoist(range(axis, len(shape)))
         for index, width in k.vectors(start, stop, shape[axis], widths):
             piece = row.widened(axis, index, width).hoist(inner)
@@ -44,14 +49,17 @@ def loop_nest(k: Kernel, group: Group) -> str:
         return "columns" if group.inner else "map"
     if not group.formula.reads:
         return "fill"
-    return "transpose" if transposes else "blit" if all(x.region.strides[-1] == 1 for x in group.tensors) else "copy"
+    return "transpose" if strip_rows else "blit" if all(x.region.strides[-1] == 1 for x in group.tensors) else "copy"
 
 
-def _pieces(k: Kernel, shape: Sequence[Size], block: int, tiled: bool) -> Iterator[tuple[list[Index], Index, Index]]:
+def _pieces(
+    k: Kernel, shape: Sequence[Size], block: int, strip_rows: int
+) -> Iterator[tuple[list[Index], Index, Index]]:
     """Splits the work into tasks. Gives the indices of a row, and a start and stop within it."""
     *outer, length = shape
-    if tiled:  # going down a narrow strip uses each cache line whole before it is evicted
-        for (*indices, strip), first, last in k.tasks(*outer[:-1], ceil_div(length, block), outer[-1]):
+    if strip_rows:  # going down a narrow strip uses each cache line whole before it is evicted
+        for indices, first, last in k.tasks(*outer[:-strip_rows], ceil_div(length, block), *outer[-strip_rows:]):
+            strip = indices.pop(len(outer) - strip_rows)
             for row in k.range(first, last):
                 yield [*indices, row], strip * block, k.min((strip + 1) * block, k.size(length))
     elif outer and (hint(product(outer)) >= 32 or hint(length) <= block):
@@ -63,9 +71,30 @@ def _pieces(k: Kernel, shape: Sequence[Size], block: int, tiled: bool) -> Iterat
             yield indices, first * block, k.min(last * block, k.size(length))
 
 
-def _transposes(group: Group) -> bool:
-    strided = [x.region.strides for x in group.tensors if x.region.strides[-1] not in (0, 1, -1)]
-    return any(strides[-2:-1] == (1,) for strides in strided) and hint(group.write.shape[-1]) > _TRANSPOSE_BLOCK
+def _arranged(group: Group, lanes: int) -> tuple[Group, int]:
+    """The group with the best axis for vectors last, and how many axes before that to walk within a strip of it."""
+    shape, last = group.write.shape, group.write.rank - 1
+    gathers = any(term.op == "gather" for term in group.formula.terms)
+    work = sum(_COSTLY_STEPS if term.op in _COSTLY else 1 for term in group.formula.terms)
+
+    def strided(axis: int) -> list[Tensor]:
+        return [x for x in group.tensors if x.region.strides[axis] not in (0, 1, -1)]
+
+    def cost(axis: int) -> float:
+        """For each element: arithmetic, starting a row, and moving lanes one by one."""
+        size = hint(shape[axis])
+        return work / min(size, lanes) + 4 / size + 1.5 * len(strided(axis))
+
+    best = last if gathers or not isinstance(shape[last], int) else min(reversed(range(len(shape))), key=cost)
+    if best != last:
+        order, within = [*range(best), *range(best + 1, len(shape)), best], last - best
+    else:
+        dense = [axis for axis in range(last) if any(x.region.strides[axis] == 1 for x in strided(last))]
+        if not dense or hint(shape[last]) <= _STRIP:
+            return group, 0
+        order, within = [*range(dense[0]), *range(dense[0] + 1, last), dense[0], last], 1
+    formula = Formula(group.formula.terms, [x.transpose(order) for x in group.formula.reads])
+    return replace(group, formula=formula, write=group.write.transpose(order)), within
 
 
 def _writes_elements(group: Group) -> bool:
@@ -102,9 +131,9 @@ def _accumulate(total: Value, point: Point, number: int) -> None:
 
 def _reduce_columns(point: Point, number: int, inner: Sequence[int], shape: Sequence[Size]) -> Value:
     """Each lane reduces a row of its own."""
-    point.hoist(inner, point.terms[number].args[0])
+    source = point.terms[number].args[0]
     total = _identity(point, number, point.width if point.axis in point.axes[number] else 1)
-    for at in point.nest(inner, shape):
+    for at in point.nest(inner, shape, source):
         _accumulate(total, at, number)
     return total.load()
 

@@ -19,7 +19,9 @@ def in_memory(x: Tensor) -> Tensor:
 def extended(x: Tensor, axis: int, multiple: int, fill: Operand = 0) -> Tensor:
     """`x` padded at the end of `axis`, to a multiple of `multiple`."""
     after: list[Size] = [0] * x.rank
-    after[axis] = round_up(x.shape[axis], multiple) - x.shape[axis]
+    size = x.shape[axis]
+    # An open size always gets some padding, or one that happens to be a multiple would need a plan of its own.
+    after[axis] = round_up(size if isinstance(size, int) or multiple == 1 else size + 1, multiple) - size
     return build.pad(x, [0] * x.rank, after, fill)
 
 

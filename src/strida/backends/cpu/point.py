@@ -24,7 +24,6 @@ class Point:
         self.root = len(self.terms) - 1
         # An iota has no memory: its place is its value.
         self.places = [k.argument(x.region.offset) if _is_iota(x) else k.address(x) for x in self.tensors]
-        self.spreads: list[Value | None] = [None] * len(self.tensors)  # each lane's distance from the place
         self.axis, self.width = -1, 1
         self.values: dict[int, Value] = {}
         self.special: Callable[[Point, int], Value | None] = lambda point, term: None  # reductions and kept terms
@@ -44,19 +43,14 @@ class Point:
         return self._strides[tensor, axis]
 
     def moved(self, indices: Mapping[int, Index]) -> Point:
-        """Further along these axes. An index may be a vector, which picks a position for each lane."""
+        """Further along these axes."""
         point = copy.copy(self)
-        point.places, point.spreads = list(self.places), list(self.spreads)
+        point.places = list(self.places)
         point.values = {term: value for term, value in self.values.items() if self.axes[term].isdisjoint(indices)}
         for axis, index in indices.items():
             for number, x in enumerate(self.tensors):
-                if x.region.strides[axis] == 0 or (isinstance(index, int) and index == 0):
-                    continue
-                distance = index * self.stride(number, axis)
-                if isinstance(distance, Value) and distance.type.lanes > 1:
-                    point.spreads[number] = distance
-                else:
-                    point.places[number] += distance
+                if x.region.strides[axis] != 0 and not (isinstance(index, int) and index == 0):
+                    point.places[number] += index * self.stride(number, axis)
         return point
 
     def widened(self, axis: int, index: Index, width: int) -> Point:
@@ -65,13 +59,17 @@ class Point:
         point.axis, point.width = axis, width
         return point
 
-    def nest(self, axes: Sequence[int], shape: Sequence[Size]) -> Iterator[Point]:
-        """Loops over all of `axes`."""
+    def nest(self, axes: Sequence[int], shape: Sequence[Size], root: int | None = None) -> Iterator[Point]:
+        """Loops over all of `axes`. Given the term that is wanted, it hoists what it can out of each loop."""
         if not axes:
             yield self
             return
-        for index in self.k.range(0, self.k.size(shape[axes[0]])):
-            yield from self.moved({axes[0]: index}).nest(axes[1:], shape)
+        if root is not None:
+            self.hoist(axes, root)
+        size = shape[axes[0]]
+        unrolled = len(axes) == 1 and size == 2
+        for index in (0, 1) if unrolled else self.k.range(0, self.k.size(size)):
+            yield from self.moved({axes[0]: index}).nest(axes[1:], shape, root)
 
     def hoist(self, axes: Collection[int], root: int | None = None) -> Point:
         """Computes now whatever does not vary along `axes`, before the loops over them begin."""
@@ -91,11 +89,8 @@ class Point:
     def prefetch(self) -> None:
         """Asks for the lines that `finish` will touch here, so that they arrive while other work goes on."""
         for x, place in zip(self.tensors, self.places, strict=True):
-            if (
-                not x.buffer.constant
-                and x.region.strides[self.axis] == 1
-                and any(s != 0 for s in x.region.strides[:-1])
-            ):
+            moves = any(stride != 0 for stride in x.region.strides[:-1])
+            if moves and not x.buffer.constant and x.region.strides[self.axis] == 1:
                 for lane in range(0, self.width, ALIGNMENT // x.dtype.itemsize):
                     self.k.effect("prefetch", (place + lane,), 3)
 
@@ -161,11 +156,10 @@ class Point:
         return 0 if self.width == 1 else self.stride(tensor, self.axis)
 
     def _read(self, tensor: int, shift: Value | None = None) -> Value:
-        k, place, spread, step = self.k, self.places[tensor], self.spreads[tensor], self._step(tensor)
+        k, place, step = self.k, self.places[tensor], self._step(tensor)
         width = 1 if isinstance(step, int) and step == 0 else self.width
-        if shift is not None and shift.type.lanes > 1:
-            spread = shift if spread is None else spread + shift
-        elif shift is not None:
+        spread = shift if shift is not None and shift.type.lanes > 1 else None  # each lane's distance from the place
+        if shift is not None and spread is None:
             place += shift
         iota = _is_iota(self.tensors[tensor])
         if width > 1 and (iota or spread is not None):

@@ -103,7 +103,7 @@ def _weights(right: Tensor, tile: Tile) -> tuple[tuple[Term, ...] | None, list[T
     if not right.unbroadcast().is_constant:
         return tuple(Formula.of(right).terms), [_by_panel(right, batched, tile)]
     formula = unpacking(right) if is_compressed(right) else None
-    if formula is None or not formula.reads:
+    if formula is None or not formula.reads or len(formula.terms) == 1:
         return None, [panels(right, tile)]
     reads = []
     for x in formula.reads:  # stored in the order in which the kernel walks them

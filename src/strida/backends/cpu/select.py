@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from strida.backends.cpu import products, winograd
-from strida.backends.cpu.attention import TiledAttention
+from strida.backends.cpu import attention, products, winograd
 from strida.backends.cpu.operands import as_two_dimensional, contiguous_rows, in_memory, padded_for, windows
 from strida.backends.cpu.stencil import Stencil
 from strida.backends.cpu.target import Target
@@ -47,7 +46,7 @@ def select(results: Sequence[Tensor], target: Target) -> list[Tensor]:
             case Pool():
                 return _pool(op)
             case Attention():
-                return TiledAttention(op.dtype, op.shape, op.operands, op.flops, op.score, op.zero_if_nan).tensor
+                return attention.tiled(op, target)
         return None
 
     return rewrite(results, rule)
