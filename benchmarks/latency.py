@@ -41,7 +41,7 @@ def race(name: str, threads: int, rounds: int) -> dict[str, float]:
         try:
             run = ENGINES[engine](path_of(name), threads)
             got = run(feeds)
-        except RuntimeError:  # how OpenVINO refuses a model
+        except (ImportError, RuntimeError):  # the peer is not installed, or refuses the model
             continue
         want = want or got
         if is_right(got, want, 0.2 if "int8" in name else 2e-3 if engine == "Strida" else 0.05):
