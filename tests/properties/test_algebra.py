@@ -108,3 +108,11 @@ def test_regions():
             assert both is None or np.array_equal(positions(both, call), visited[picked])
             assert back is None or np.array_equal(picked[positions(back, call)], np.arange(visited.size))
     assert composed > 500
+
+
+def test_deeply_nested_sizes_stay_small():
+    size, number = symbol("n", 1000), 777
+    for _ in range(200):
+        size, number = size // 2 + size // 3 + 50, number // 2 + number // 3 + 50
+    assert len(str(size)) < 500
+    assert evaluate(size, {"n": 777}) == number

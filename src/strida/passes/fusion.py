@@ -45,6 +45,10 @@ class Draft:
     anchor: Buffer | None = None
     reads: list[Read] = field(default_factory=list)  # the first is the value that it stores
 
+    def is_only(self, buffer: Buffer) -> bool:
+        """Whether the draft has just been started, to store `buffer`."""
+        return self.target is buffer and len(self.reads) == 1
+
 
 def fuse(results: Sequence[Tensor]) -> tuple[list[Step], list[Buffer]]:
     """The steps that compute `results`, and for each result a dense buffer of its own that the steps write."""
@@ -65,10 +69,7 @@ class _Fuser:
         self.order = [buffer for buffer in p.in_order(outputs) if buffer.operands and not buffer.constant]
         self.positions = {buffer: position for position, buffer in enumerate(self.order)}
         for buffer in reversed(self.order):
-            if not isinstance(buffer, Anchor):
-                self.visit(buffer)
-            else:
-                self.in_memory.update(x.buffer for x in buffer.operands)
+            self.visit(buffer)
         for buffer in reversed(self.order):
             if isinstance(buffer, Anchor) and not self.attach(buffer):
                 self.alone(buffer)
@@ -77,38 +78,43 @@ class _Fuser:
         match buffer:
             case Map() | p.Reduce():
                 if not self.join(buffer):
-                    reads = self.start(buffer, buffer.tensor, buffer.tensor, buffer.scope).reads
-                    self.readers[buffer] = reads[:]
-                    self.in_memory.discard(buffer)
-                    joined = self.join(buffer)
-                    assert joined, "a buffer always fits a draft of its own"
+                    self.store(buffer)
             case p.Raster():
                 for source, target in zip(buffer.operands, buffer.targets, strict=True):
-                    self.start(buffer, source, Tensor(buffer, target), buffer.scope)
+                    self.start(buffer, source, Tensor(buffer, target))
             case p.Write():
-                self.start(buffer, buffer.operands[0], buffer.target, buffer.scope)
+                self.start(buffer, buffer.operands[0], buffer.target)
             case p.Scatter():
                 self.alone(buffer)
-                self.start(buffer, buffer.operands[0], buffer.tensor, buffer.scope)
+                self.start(buffer, buffer.operands[0], buffer.tensor)
                 self.in_memory.update(x.buffer for x in buffer.operands[1:])
             case p.Scan() | p.Sort():
                 self.alone(buffer)
                 self.in_memory.add(buffer.operands[0].buffer)
+            case Anchor():  # it picks its epilogue once all the drafts are complete
+                self.in_memory.update(x.buffer for x in buffer.operands)
             case p.Branch():
                 self.in_memory.add(buffer.operands[0].buffer)
 
-    def start(self, owner: Buffer, source: Tensor, target: Tensor, scope: Scope | None) -> Draft:
+    def store(self, buffer: Map | p.Reduce) -> None:
+        """Gives the buffer a draft of its own. Its readers so far will load it from memory."""
+        self.readers[buffer] = list(self.start(buffer, buffer.tensor, buffer.tensor).reads)
+        self.in_memory.discard(buffer)
+        joined = self.join(buffer)
+        assert joined, "a buffer always fits a draft of its own"
+
+    def start(self, owner: Buffer, source: Tensor, target: Tensor) -> Draft:
         """A draft that copies `source` to `target`."""
         regions = [source.region._replace(shape=target.shape), target.region]
         shape = common_shape(regions, (target.size,))
-        draft = Draft(
-            target.buffer, target.region, scope, self.positions[owner], target.shape if shape is None else shape
-        )
+        shape = target.shape if shape is None else shape
+        draft = Draft(target.buffer, target.region, owner.scope, self.positions[owner], shape)
         self.read(draft, source.buffer, regions[0])
         self.drafts.append(draft)
         return draft
 
     def alone(self, buffer: Buffer) -> None:
+        """A draft that stores an anchor as it is."""
         shape = (product(buffer.shape[:-1]), *buffer.shape[-1:])
         draft = Draft(buffer, buffer.tensor.region, buffer.scope, self.positions[buffer], shape, anchor=buffer)
         self.read(draft, buffer, buffer.tensor.region)
@@ -141,7 +147,7 @@ class _Fuser:
             draft, view = reads[0].draft, reads[0].region
             if len(draft.reads) > _MAX_READS or not (_widens(buffer) or _wastes_nothing(view, buffer)):
                 return False
-            own = draft.target is buffer and len(draft.reads) == 1
+            own = draft.is_only(buffer)
             regions = [x.region if own else compose(view, x.region) for x in buffer.operands]
             composed = [region for region in regions if region is not None]
             shape = common_shape(composed, shapes[draft]) if len(composed) == len(regions) else None
@@ -155,11 +161,12 @@ class _Fuser:
         return True
 
     def join_reduction(self, reduce: p.Reduce, reads: list[Read]) -> bool:
+        """A draft can reduce if it has one element for each row, or if it spreads the result back over the rows."""
         draft, view, source = reads[0].draft, reads[0].region, reduce.operands[0]
         length = product(source.shape[len(reduce.shape) :])
-        if draft.inner is None and view.is_whole(reduce.size):  # the draft so far has one element for each row
+        if draft.inner is None and view.is_whole(reduce.size):
             shape = common_shape([source.region], (*draft.shape, length))
-            if shape is None and not (draft.target is reduce and len(draft.reads) == 1):
+            if shape is None and not draft.is_only(reduce):
                 return False
             for read in draft.reads:
                 read.region = Region.of([*read.region.axes, (length, 0)], read.region.offset)
@@ -177,6 +184,7 @@ class _Fuser:
         return True
 
     def expand(self, reads: list[Read], regions: Sequence[Region]) -> None:
+        """Replaces reads of a buffer with reads of its operands, through `regions`."""
         draft, buffer = reads[0].draft, reads[0].buffer
         operands = [self.read(draft, x.buffer, region) for x, region in zip(buffer.operands, regions, strict=True)]
         for read in reads:
@@ -236,6 +244,7 @@ def _wastes_nothing(view: Region, buffer: Buffer) -> bool:
 
 
 def _finish(draft: Draft) -> Group:
+    """Writes the draft's tree of reads as a formula, with every region in the draft's final shape."""
     shape, formula = draft.shape or (1,), Formula()
     members: dict[Buffer, None] = {draft.anchor: None} if draft.anchor else {}
     done: dict[object, int] = {}
@@ -268,9 +277,8 @@ def _finish(draft: Draft) -> Group:
         return done[key]
 
     express(draft.reads[0])
-    inner = (
-        0 if draft.inner is None else next(n for n in range(1, len(shape) + 1) if product(shape[-n:]) == draft.inner)
-    )
+    inner = next((n for n in range(1, len(shape) + 1) if product(shape[-n:]) == draft.inner), 0)
+    assert bool(inner) == (draft.inner is not None), "a row is a whole number of axes"
     origins = list(dict.fromkeys(buffer.origin for buffer in members or [draft.target] if buffer.origin))
     flops = total(buffer.flops for buffer in members)
     return Group(draft.anchor, formula, arranged(draft.target, draft.write), inner, flops, origins)

@@ -47,21 +47,16 @@ def simplify(results: Sequence[Tensor]) -> list[Tensor]:
         if buffer.op in ("add", "mul") and buffer.operands[0].buffer.constant:
             buffer.operands = buffer.operands[::-1]  # later rules look for a constant on the right only
         x, number = buffer.operands[0], scalar_of(buffer.operands[1])
-        if (buffer.op, number) in (("add", 0), ("sub", 0), ("mul", 1), ("div", 1)) and not _is_signed_zero(buffer):
+        if (buffer.op, number) in (("sub", 0), ("mul", 1), ("div", 1)):
             return x
-        if not is_float(buffer.dtype):
-            return None
+        if not is_float(buffer.dtype):  # for floats, adding 0.0 is how a model gets rid of -0.0
+            return x if (buffer.op, number) == ("add", 0) else None
         if buffer.op == "div" and number and 1e-30 < abs(number) < 1e30:
             # The reciprocal can move the last bit, which matters only just before a step such as rounding.
             return x * (1 / number) if buffer not in exact or math.frexp(number)[0] == 0.5 else None
         return _gelu(buffer.tensor) if buffer.op == "mul" else None
 
     return rewrite(results, rule, uses)
-
-
-def _is_signed_zero(buffer: Map) -> bool:
-    """Adding 0.0 is how a model turns -0.0 into 0.0."""
-    return buffer.op == "add" and is_float(buffer.dtype)
 
 
 def _feeding_steps(results: Sequence[Tensor]) -> set[Buffer]:

@@ -10,11 +10,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from strida.backends.cpu.kernel import Kernel
-from strida.backends.cpu.point import Epilogue, Point
+from strida.backends.cpu.point import Epilogue
 from strida.backends.cpu.tile import Tile
+from strida.backends.cpu.unpacking import Unpacker
 from strida.ir.primitives import Window
 from strida.ir.sizes import Shape, Size, ceil_div, hint, product, round_up
-from strida.kernel.ir import U64, Index, Value
+from strida.kernel.ir import Index, Value
 from strida.passes.formula import Formula, Term
 from strida.passes.schedule import Anchor, Group
 
@@ -53,7 +54,6 @@ class _Gemm:
         self.tap_axes = self.left.region.axes[len(op.batch) + len(op.rows) : -1]
         self.taps = product(op.window.kernel if op.window else (size for size, _ in self.tap_axes))
         self.depth = self.left.shape[-1] // self.tile.packing
-        self.panel_words = self.taps * self.depth * self.tile.columns
         self.weight_bytes = hint(self.taps * self.depth * self.columns) * self.tile.word.bits // 8
         low = isinstance(self.count, int) and self.tile.is_low(self.count)
         self.prefetches = op.unpack is None and self.weight_bytes > _SMALL_WEIGHTS and not low
@@ -122,57 +122,39 @@ class _Gemm:
                 for piece in pieces.values():
                     self.epilogue.row(piece, position).prefetch()
             if weights is not None:
-                ahead = (
-                    tile.prefetching(k, weights, self.taps * self.depth, start, self.block) if self.prefetches else None
-                )
-                table, depth, taps = self.table + start * k.size(self.taps), k.size(self.depth), k.size(self.taps)
-                tile.multiply(k, (rows - start, self.count), table, weights, self.sums, depth, taps, ahead=ahead)
+                self.multiply(weights, start, rows)
             for sums, position in each_row(start):
                 for skipped, piece in pieces.items():
                     self.epilogue.row(piece, position).finish((sums + skipped).load(piece.width))
                 for offset in () if width else k.range(0, k.size(self.columns) - column):
-                    self.epilogue.row(self.epilogue.columns(column + offset, 1), position).finish(
-                        (sums + offset).load()
-                    )
+                    single = self.epilogue.columns(column + offset, 1)
+                    self.epilogue.row(single, position).finish((sums + offset).load())
+
+    def multiply(self, weights: Value, start: Value, rows: Value) -> None:
+        k, tile = self.k, self.tile
+        ahead = tile.prefetching(k, weights, self.taps * self.depth, start, self.block) if self.prefetches else None
+        table, depth, taps = self.table + start * k.size(self.taps), k.size(self.depth), k.size(self.taps)
+        tile.multiply(k, (rows - start, self.count), table, weights, self.sums, depth, taps, ahead=ahead)
 
     def packed(self, batch: Sequence[Index], panel: Value) -> Value:
         k, right = self.k, self.op.operands[2]
         return (k.address(right) + k.offset([*batch, panel], right.region.strides[:-1])).cast(self.tile.word.pointer)
 
     def unpacked(self, batch: Sequence[Index], number: Value) -> Value | None:
-        """Builds one panel in scratch memory, from a matrix that is computed at run time or kept compressed.
-
-        A single row would use each weight only once, so it is multiplied on the way, and there is no panel.
-        """
+        """One panel in scratch memory; or None if the product is already in `sums`."""
         k, op, tile = self.k, self.op, self.tile
         assert op.unpack is not None
-        formula = Formula(list(op.unpack), list(op.operands[2:]))
-        shape = formula.reads[0].shape
-        last, depth_axes = len(shape) - 1, range(len(batch) + 1, len(shape) - 1)
-        start = Point(k, formula, len(shape)).moved(dict(enumerate([*batch, number])))
-        padded = len(op.unpack) > 1  # codes are stored in whole panels; a plain matrix is read where it lies
-        if padded and self.count == 1 and self.taps == 1:
-            total, left = k.variable(0, tile.word.wide(tile.columns)), k.variable(self.table.load())
-            for point in start.widened(last, 0, tile.columns).nest(depth_axes, shape, start.root):
-                total.store(k.fma(point.result(), left.load().load(), total.load()))
-                left.store(left.load() + 1)
-            self.sums.store(total.load())
+        unpacker = Unpacker(k, tile, Formula(list(op.unpack), list(op.operands[2:])), [*batch, number])
+        compressed = len(op.unpack) > 1  # codes are stored in whole panels; a plain matrix is read where it lies
+        if compressed and self.count == 1 and self.taps == 1:
+            self.sums.store(unpacker.times_row(self.table.load()))
             return None
-        panel = k.scratch(tile.word, self.panel_words)
-        for width in [tile.columns] if padded else self.panel_widths(number * tile.columns):
-            place = k.variable(panel)
-            for point in (
-                start.widened(last, 0, width).nest(depth_axes, shape, start.root)
-                if width
-                else start.nest(depth_axes, shape)
-            ):
-                if width != tile.columns:  # stale bits in the unused lanes could be slow subnormals
-                    place.load().store(k.value(0, tile.word.wide(tile.columns)))
-                if width:
-                    place.load().store(point.result().splat(width))
-                for offset in () if width else k.range(0, k.size(self.columns) - number * tile.columns):
-                    (place.load() + offset).store(point.moved({last: offset}).result())
-                place.store(place.load() + tile.columns)
+        panel, column = unpacker.allocate(), number * tile.columns
+        for width in [tile.columns] if compressed else self.panel_widths(column):
+            if width:
+                unpacker.fill(panel, width)
+            else:
+                unpacker.fill_one_by_one(panel, k.size(self.columns) - column)
         return panel
 
     def fill_table(self, batch: Sequence[Index], first: Index, rows: Value) -> None:
@@ -214,10 +196,8 @@ class _Gemm:
         corner = pixel[axis] * k.argument(window.strides[axis]) - k.argument(window.before[axis])
         for tap in k.range(0, k.size(window.kernel[axis])):
             at = corner + tap * k.size(window.dilations[axis])
-            here = at.cast(U64) < k.argument(size, U64)
-            yield from self.window_taps(
-                pointer + at * k.size(stride), pixel, axis + 1, here if inside is None else here & inside
-            )
+            here = k.within(at, size) if inside is None else k.within(at, size) & inside
+            yield from self.window_taps(pointer + at * k.size(stride), pixel, axis + 1, here)
 
 
 def _pieces(width: int, lanes: int) -> Iterator[tuple[int, int]]:

@@ -114,6 +114,10 @@ class Kernel(Builder):
                 position = rest
         return indices[::-1]
 
+    def within(self, index: Value, size: Size) -> Value:
+        """Whether 0 <= index < size, in one comparison."""
+        return index.cast(U64) < self.argument(size, U64)
+
     def offset(self, indices: Sequence[Index], strides: Sequence[Size]) -> Index:
         result: Index = 0
         for index, stride in zip(indices, strides, strict=True):

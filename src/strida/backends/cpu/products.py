@@ -36,11 +36,8 @@ def matmul(op: MatMul, tile: Tile) -> Tensor:
 
 
 def convolve(op: Conv, tile: Tile) -> Tensor:
-    (image, shift), weights, (fill, _) = (
-        _as_multiplied(op.operands[0], tile),
-        op.operands[1],
-        _as_multiplied(op.operands[2], tile),
-    )
+    image, weights, fill = op.operands
+    (image, shift), (fill, _) = _as_multiplied(image, tile), _as_multiplied(fill, tile)
     depth, columns = weights.shape[-2], op.shape[-1] // op.groups
     batch: Shape = (op.groups,) if op.groups > 1 else ()
     left = image.reshape((*image.shape[:-1], *batch, depth))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from strida.backends.cpu.kernel import Kernel
@@ -39,14 +40,14 @@ def stencil(k: Kernel, group: Group) -> str:
     columns = sorted({pixel * across + tap * column_gap for pixel in range(run) for tap in range(width)})
     epilogue = Epilogue(k, group.formula, group.write)
     table = k.array(k.address(image).type, height * len(columns))
-    strides = image.region.strides
+    strides, whole_runs = image.region.strides, isinstance(length, int) and length % run == 0
 
     for (item, row), first, last in k.tasks(batch, rows, ceil_div(length, run)):
         for start in k.range(first * run, last * run, run):
             origin = k.address(image) + k.offset([item], strides[:1])
             for tap in k.range(0, height):
                 y = row * down + tap * row_gap - k.argument(top)
-                limit = k.select(y.cast(U64) < k.argument(image.shape[1], U64), k.argument(image.shape[2], U64), 0)
+                limit = k.select(k.within(y, image.shape[1]), k.argument(image.shape[2], U64), 0)
                 x, step, outside = start * across - k.argument(left), k.size(strides[2]), k.address(padding)
                 line = origin + y * k.size(strides[1]) + x * step
                 for number, column in enumerate(columns):
@@ -56,13 +57,8 @@ def stencil(k: Kernel, group: Group) -> str:
             for channel, lanes in k.vectors(0, k.size(channels), channels, [k.target.lanes]):
                 sums = _window_sums(k, op, table, columns, run, channel, lanes)
                 at = epilogue.columns(channel, lanes)
-                if isinstance(length, int) and length % run == 0:
-                    for pixel, total in enumerate(sums):
-                        epilogue.row(at, position + pixel).finish(total.load())
-                    continue
-                left_over = k.size(length) - start
                 for pixel, total in enumerate(sums):
-                    with k.when(left_over > pixel):
+                    with nullcontext() if whole_runs else k.when(start + pixel < k.size(length)):
                         epilogue.row(at, position + pixel).finish(total.load())
     return "depthwise" if op.op == "dot" else "pool"
 

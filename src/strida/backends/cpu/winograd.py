@@ -1,57 +1,33 @@
 """Winograd's convolution, in one or two dimensions, which trades multiplications for additions.
 
-F(m, r) computes m outputs of an r-tap filter from m + r - 1 products, by evaluating both as polynomials at that
-many points. Summed over the channels, the products at each point are an ordinary matrix product.
+Each patch of the image is transformed to a few points (see `cook_toom`). Summed over the channels, the products at
+each point are an ordinary matrix product, and transforming those back gives a patch of the result.
 """
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
+from strida.backends.cpu.cook_toom import Transform, transform
 from strida.backends.cpu.kernel import Kernel
 from strida.backends.cpu.operands import as_two_dimensional, contiguous_rows, panels
 from strida.backends.cpu.point import Epilogue
 from strida.backends.cpu.tile import Tile
 from strida.ir import build
-from strida.ir.dtypes import FLOAT32, Array
+from strida.ir.dtypes import FLOAT32
 from strida.ir.primitives import Conv, Window
 from strida.ir.sizes import Size, ceil_div, hint, product, round_up
 from strida.ir.tensor import Tensor, constant
-from strida.kernel.ir import F32, I64, U64, Index, Value
+from strida.kernel.ir import F32, I64, Index, Value
 from strida.passes.schedule import Anchor, Group
 
-_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # and infinity
 _MOST_POINTS = {1: 8, 2: 6}  # by the number of axes; rounding errors multiply, and stay near 1e-6 within these
 _FEWEST_TILES, _MOST_TILES = 3, 8  # register tiles in a block
-
-
-class Transform(NamedTuple):
-    """outputs = result @ ((weights @ filter) * (data @ inputs))"""
-
-    data: Array
-    weights: Array
-    result: Array
-
-
-@functools.cache
-def transform(outputs: int, taps: int) -> Transform:
-    count = outputs + taps - 1
-
-    def evaluation(terms: int) -> Array:
-        return np.array(
-            [[point**power for power in range(terms)] for point in _POINTS[: count - 1]] + [np.eye(terms)[-1]]
-        )
-
-    data = np.linalg.inv(evaluation(count)).T
-    scales = np.array([row[np.abs(row) > 1e-9][-1] for row in data])[:, None]  # leaves small, exact numbers
-    return Transform(np.round(data / scales, 9), evaluation(taps) * scales, evaluation(outputs).T)
 
 
 @dataclass(eq=False, repr=False)
@@ -120,7 +96,7 @@ class _Winograd:
 
     def __init__(self, k: Kernel, op: Winograd, epilogue: Epilogue) -> None:
         self.k, self.op, self.tile, self.epilogue = k, op, op.tile, epilogue
-        self.spans = [len(each.data) for each in op.transforms]
+        self.spans = [each.points for each in op.transforms]
         self.points, self.depth = math.prod(self.spans), op.operands[0].shape[-1]
         self.grid = (op.shape[0], *_patch_counts(op.shape[1:3], op.patch, op.window.dilations))
         self.count = product(self.grid)
@@ -138,9 +114,8 @@ class _Winograd:
     def write(self) -> None:
         k, tile, columns = self.k, self.tile, self.op.shape[-1]
         k.most_parts = ceil_div(self.blocks, 2)  # each part of a block repeats the block's transform
-        for (block,), first_panel, end_panel in k.tasks(
-            ceil_div(self.count, self.block), ceil_div(columns, tile.columns)
-        ):
+        grid = ceil_div(self.count, self.block), ceil_div(columns, tile.columns)
+        for (block,), first_panel, end_panel in k.tasks(*grid):
             first = block * k.size(self.block)
             count = k.min(k.size(self.count) - first, k.size(self.block))
             corners = k.array(I64, 3 * _MOST_TILES * tile.rows)
@@ -148,7 +123,9 @@ class _Winograd:
                 corner = self.corner(first + patch)
                 for axis, value in enumerate(corner):
                     (corners + patch * 3 + axis).store(value)
-                self.transform_data(corner, self.data + patch * k.size(self.depth))
+                table, target = self.pixels(corner), self.data + patch * k.size(self.depth)
+                for channel, width in k.vectors(0, k.size(self.depth), self.depth, [tile.lanes]):
+                    self.transform_data(table, target, channel, width)
             for panel in k.range(first_panel, end_panel):
                 self.multiply(panel, count)
                 start = panel * tile.columns
@@ -166,42 +143,45 @@ class _Winograd:
             indices[axis] = laps * self.k.size(m * gap) + phase
         return [item, *indices]
 
-    def transform_data(self, corner: Sequence[Index], target: Value) -> None:
+    def pixels(self, corner: Sequence[Index]) -> Value:
+        """A table of pointers to the pixels under a patch. Those outside the image point at zeros."""
         k, (image, zeros, _), (height, width) = self.k, self.op.operands, self.spans
-        down, across = self.op.transforms
+        _, _, (row_gap, gap), (top, left) = self.op.window
         table = k.array(F32.pointer, self.points)
-        top, left = (at - k.argument(pad) for at, pad in zip(corner[1:], self.op.window.before, strict=True))
         for row in k.range(0, height):
+            y = corner[1] - k.argument(top) + row * k.size(row_gap)
             for column in k.range(0, width):
-                y, x = (
-                    at + i * k.size(gap)
-                    for at, i, gap in zip((top, left), (row, column), self.op.window.dilations, strict=True)
-                )
-                inside = (y.cast(U64) < k.argument(image.shape[1], U64)) & (
-                    x.cast(U64) < k.argument(image.shape[2], U64)
-                )
+                x = corner[2] - k.argument(left) + column * k.size(gap)
+                inside = k.within(y, image.shape[1]) & k.within(x, image.shape[2])
                 pixel = k.address(image) + k.offset([corner[0], y, x], image.region.strides[:3])
                 (table + row * width + column).store(k.select(inside, pixel, k.address(zeros)))
-        step, lanes = k.size(self.data_stride), self.tile.lanes
-        for channel, size in k.vectors(0, k.size(self.depth), self.depth, [lanes]):
+        return table
 
-            def pixel_at(place: Index, channel: Index = channel, size: int = size) -> Value:
-                return ((table + place).load() + channel).load(size, fixed=True)
+    def rows_of(
+        self, read: Callable[[Index], Value], down: Callable[[Sequence[Value]], list[Value]], count: int, size: int
+    ) -> Iterator[tuple[Index, list[Value]]]:
+        """Transforms each column of a patch with `down`, then loops over the `count` rows that this gives."""
+        k, (height, width), lanes = self.k, self.spans, self.tile.lanes
+        if height == 1:
+            yield 0, [read(column) for column in range(width)]
+            return
+        for x in k.range(0, width):
+            for row, value in enumerate(down([read(x + row * width) for row in range(height)])):
+                (self.halfway + (x + row * width) * lanes).store(value)
+        for y in k.range(0, count):
+            yield y, [(self.halfway + (y * width + column) * lanes).load(size) for column in range(width)]
 
-            for column in k.range(0, width) if height > 1 else ():
-                for y_point, value in enumerate(
-                    _times(down.data, [pixel_at(column + i * width) for i in range(height)])
-                ):
-                    (self.halfway + (column + y_point * width) * lanes).store(value)
-            for row in k.range(0, height):
-                line = [
-                    (self.halfway + (row * width + i) * lanes).load(size) if height > 1 else pixel_at(i)
-                    for i in range(width)
-                ]
-                place = target + row * width * step + channel
-                for value in _times(across.data, line):
-                    place.store(value)
-                    place += step
+    def transform_data(self, table: Value, target: Value, channel: Index, size: int) -> None:
+        (down, across), step = self.op.transforms, self.k.size(self.data_stride)
+
+        def read(point: Index) -> Value:
+            return ((table + point).load() + channel).load(size, fixed=True)
+
+        for row, line in self.rows_of(read, down.of_inputs, down.points, size):
+            place = target + row * across.points * step + channel
+            for value in across.of_inputs(line):
+                place.store(value)
+                place += step
 
     def multiply(self, panel: Value, count: Value) -> None:
         k, tile, depth = self.k, self.tile, self.k.size(self.depth)
@@ -217,66 +197,19 @@ class _Winograd:
                 tile.multiply(k, (count - start, self.count), table, weights, sums, depth, ahead=ahead)
 
     def transform_sums(self, corner: Sequence[Index], sums: Value, column: Index, size: int) -> None:
-        k, op, (height, width), lanes = self.k, self.op, self.spans, self.tile.lanes
-        down, across = op.transforms
+        k, op, (down, across) = self.k, self.op, self.op.transforms
         step, (row_gap, gap) = k.size(self.sums_stride), map(k.size, op.window.dilations)
-        for x in k.range(0, width) if height > 1 else ():
-            line = [(sums + x * step + i * width * step).load(size) for i in range(height)]
-            for y_output, value in enumerate(_times(down.result, line)):
-                (self.halfway + (x + y_output * width) * lanes).store(value)
+        height, width = map(k.size, op.shape[1:3])
         at = self.epilogue.columns(column, size)
-        for row in k.range(0, op.patch[0]):
-            y = corner[1] + row * row_gap
-            with k.when(y < k.size(op.shape[1])):
-                places = [
-                    self.halfway + (row * width + i) * lanes if height > 1 else sums + i * step for i in range(width)
-                ]
-                position = (y + corner[0] * k.size(op.shape[1])) * k.size(op.shape[2])
-                for i, value in enumerate(_times(across.result, [place.load(size) for place in places])):
-                    x = k.value(corner[2] + i * gap)
-                    with k.when(x < k.size(op.shape[2])):
+
+        def read(point: Index) -> Value:
+            return (sums + point * step).load(size)
+
+        for row, line in self.rows_of(read, down.of_products, op.patch[0], size):
+            y = k.value(corner[1] + row * row_gap)
+            with k.when(y < height):
+                position = (y + corner[0] * height) * width
+                for number, value in enumerate(across.of_products(line)):
+                    x = k.value(corner[2] + number * gap)
+                    with k.when(x < width):
                         self.epilogue.row(at, position + x).finish(value)
-
-
-def _times(matrix: Array, values: Sequence[Value]) -> list[Value]:
-    """`matrix @ values`. The points come in pairs, +p and -p, so neighbouring rows or columns share their sums."""
-    columns = range(len(values))
-    pairs = [i for i in columns[1:-1:2] if (np.abs(matrix[:, i]) == np.abs(matrix[:, i + 1])).all()]
-    if len(matrix) < len(values) and pairs:
-        both = {
-            (i, sign): values[i] + values[i + 1] if sign > 0 else values[i] - values[i + 1]
-            for i in pairs
-            for sign in (1, -1)
-        }
-        lone = [i for i in columns if i not in pairs and i - 1 not in pairs]
-        return [
-            _weighted(
-                [(row[i], values[i]) for i in lone] + [(row[i], both[i, int(row[i + 1] / row[i])]) for i in pairs]
-            )
-            for row in matrix
-        ]
-    results: list[Value] = []
-    while len(results) < len(matrix):
-        row, following = matrix[len(results)], matrix[(len(results) + 1) % len(matrix)]
-        if len(matrix) > 2 and (np.abs(row) == np.abs(following)).all():
-            even, odd = (
-                _weighted([(row[i], values[i]) for i in columns if row[i] == sign * following[i]]) for sign in (1, -1)
-            )
-            results += [even + odd, even - odd]
-        else:
-            results.append(_weighted(list(zip(row, values, strict=True))))
-    return results
-
-
-def _weighted(terms: Sequence[tuple[float, Value]]) -> Value:
-    (factor, total), *others = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
-    total = total if factor == 1 else total * float(factor)
-    for factor, value in others:
-        total = (
-            total + value
-            if factor == 1
-            else total - value
-            if factor == -1
-            else value.builder.fma(value, float(factor), total)
-        )
-    return total
