@@ -69,23 +69,27 @@ class _Gemm:
         """
         tile, cache = self.tile, self.tile.target.cache_bytes
         if self.weight_bytes <= cache // 4 and self.op.unpack is None:
-            return _FEWEST_TILES * tile.rows
+            few = isinstance(self.count, int) and self.count < _FEWEST_TILES * tile.rows
+            return round_up(self.count, tile.rows) if few else _FEWEST_TILES * tile.rows
         tile_bytes = hint(self.depth) * min(hint(self.taps), 2) * tile.word.bits // 8 * tile.rows  # taps overlap
         tiles = min(max(cache // 2 // tile_bytes, _FEWEST_TILES), _MOST_TILES)
         return round_up(ceil_div(self.count, ceil_div(self.count, tiles * tile.rows)), tile.rows)
 
     def write(self) -> None:
+        """A task is one tile, so that even a small product has work for many threads."""
         k, op, tile = self.k, self.op, self.tile
-        grid = (*op.batch, ceil_div(self.count, self.block), ceil_div(self.columns, tile.columns))
-        for (*batch, block), first_panel, end_panel in k.tasks(*grid):
-            first = block * k.size(self.block)
+        tiles = self.block // tile.rows
+        grid = (*op.batch, ceil_div(self.count, self.block), ceil_div(self.columns, tile.columns) * tiles)
+        for (*batch, block), first_task, end_task in k.tasks(*grid):
+            first, per_panel = block * k.size(self.block), k.size(tiles)
             rows = k.min(k.size(self.block), k.size(self.count) - first)
             self.fill_table(batch, first, rows)
-            for panel in k.range(first_panel, end_panel):
-                column = panel * tile.columns
+            for panel in k.range(first_task // per_panel, (end_task - 1) // per_panel + 1):
+                column, skipped = panel * tile.columns, panel * per_panel
+                span = k.max(first_task - skipped, 0) * tile.rows, k.min((end_task - skipped) * tile.rows, rows)
                 weights = self.packed(batch, panel) if op.unpack is None else self.unpacked(batch, panel)
                 for width in self.panel_widths(column):
-                    self.sweep(batch, first, rows, weights, column, width)
+                    self.sweep(batch, first, span, weights, column, width)
 
     def panel_widths(self, column: Value) -> Iterator[int | None]:
         """Branches between a full panel and the last one, whose width is None if it is not known yet."""
@@ -100,10 +104,16 @@ class _Gemm:
             yield rest
 
     def sweep(
-        self, batch: Sequence[Index], first: Index, rows: Value, weights: Value | None, column: Value, width: int | None
+        self,
+        batch: Sequence[Index],
+        first: Index,
+        span: tuple[Value, Value],
+        weights: Value | None,
+        column: Value,
+        width: int | None,
     ) -> None:
-        """One panel times one block of rows."""
-        k, op, tile = self.k, self.op, self.tile
+        """One panel times the rows in `span` of the block that begins at `first`."""
+        k, op, tile, (top, rows) = self.k, self.op, self.tile, span
         pieces = {start: self.epilogue.columns(column + start, size) for start, size in _pieces(width or 0, tile.lanes)}
         flat_batch = k.offset(batch, [product(op.batch[axis + 1 :]) for axis in range(len(batch))])
 
@@ -117,7 +127,7 @@ class _Gemm:
                     position = position + flat_batch * k.size(self.count)
                 yield self.sums + row * tile.columns, position
 
-        for start in k.range(0, rows, tile.rows):
+        for start in k.range(top, rows, tile.rows):
             for _, position in each_row(start) if self.spills else ():
                 for piece in pieces.values():
                     self.epilogue.row(piece, position).prefetch()

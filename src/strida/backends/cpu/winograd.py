@@ -28,6 +28,7 @@ from strida.passes.schedule import Anchor, Group
 
 _MOST_POINTS = {1: 8, 2: 6}  # by the number of axes; rounding errors multiply, and stay near 1e-6 within these
 _FEWEST_TILES, _MOST_TILES = 3, 8  # register tiles in a block
+_FEW_TASKS = 12  # with fewer, narrower panels give more threads something to do
 
 
 @dataclass(eq=False, repr=False)
@@ -75,6 +76,9 @@ def convolve(op: Conv, tile: Tile, patch: tuple[int, ...]) -> Tensor:
     image, window, shape = as_two_dimensional(op.operands[0], op.window, op.shape)
     patch = (1, *patch)[-2:]
     depth, outputs = op.operands[1].shape[-2:]
+    patches = product([shape[0], *_patch_counts(shape[1:3], patch, window.dilations)])
+    if hint(ceil_div(patches, _FEWEST_TILES * tile.rows) * ceil_div(outputs, tile.columns)) < _FEW_TASKS:
+        tile = Tile.choose(tile.target, tile.product, min(tile.columns, 2 * tile.lanes))
     matrix = np.kron(*(transform(m, r).weights for m, r in zip(patch, window.kernel, strict=True)))
     # Packing first leaves the transform a plain matrix product, with nothing to rearrange afterwards.
     packed = panels(op.operands[1].reshape((product(window.kernel) * depth, outputs)), tile)
