@@ -57,12 +57,9 @@ def read(file: ModelFile) -> Graph:
     if not all(0 <= entry.version < 2**31 for entry in model.opset_import):
         raise ModelError(f"{file.name} is damaged: it names an opset that cannot exist")
     if model.functions:
-        from onnx import checker, inliner
+        from strida.formats.onnx_functions import inlined
 
-        try:
-            model = inliner.inline_local_functions(model, convert_version=True)
-        except (RuntimeError, checker.ValidationError) as error:
-            raise ModelError(f"{file.name} has invalid local functions: {error}") from error
+        model = inlined(model)
     graph = Reader(file, opsets_of(model)).graph(model.graph)
     graph.metadata = {entry.key: entry.value for entry in model.metadata_props}
     graph.state = dict(json.loads(graph.metadata.pop(STATE_KEY, "{}")))
