@@ -221,3 +221,12 @@ def test_a_constant_output_counts_against_the_memory_limit():
     data = parse("g () => (float[a, b] y) { y = ConstantOfShape(shape) }", shape=np.array([4096, 4096]))
     with pytest.raises(strida.LimitError):
         strida.load(data, memory_limit=1 << 20)()
+
+
+def test_options_of_the_wrong_type_are_named():
+    data, feeds = single("Relu", random(3))
+    with pytest.raises(strida.InputError, match="memory_limit"):
+        strida.load(data, memory_limit="1GB")
+    with pytest.raises(strida.InputError, match="timeout"):
+        strida.load(data).run(feeds, timeout="1s")
+    assert_same(strida.load(data, threads=np.int64(2))(**feeds), np.maximum(feeds["in0"], 0))

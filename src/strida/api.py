@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import TYPE_CHECKING, TypedDict, Unpack
 
 from strida.errors import InputError
@@ -60,6 +61,8 @@ def model_of(source: Graph | ModelFile, options: Options, signature: str | None 
     if device not in ("auto", runtime.device) or threads != runtime.threads:
         raise InputError(f"device and threads come from the runtime, which is {runtime}")
     outputs, limit = options.get("outputs"), options.get("memory_limit")
+    if limit is not None and not isinstance(limit, Real):
+        raise InputError(f"memory_limit must be a number of bytes, not {limit!r}")
     backend = runtime._backend(options.get("precision", "fp32"))
     compiled = Compiled(source, backend, [outputs] if isinstance(outputs, str) else outputs, signature)
     # What was left to this machine, such as the number of threads, is left to the one that unpickles the model.

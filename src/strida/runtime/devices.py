@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import SupportsIndex
 
 from strida.backends.interface import Backend
 from strida.errors import DeviceError, InputError
@@ -21,12 +22,12 @@ class Runtime:
     def __init__(self, device: str = "cpu", threads: int | None = None) -> None:
         if device not in DEVICES:
             raise InputError(f"there is no device {device!r}; choose from {', '.join(DEVICES)}")
-        if threads is not None and (not isinstance(threads, int) or threads < 1):
+        if threads is not None and (not isinstance(threads, SupportsIndex) or threads < 1):
             raise InputError(f"threads must be a whole number from 1 up, not {threads!r}")
         if device not in ("cpu", "reference", "auto"):
             raise DeviceError(f"this version of Strida has no {device} back end; use device='cpu'")
         self.device = "cpu" if device == "auto" else device
-        self.threads = threads or available_cores()
+        self.threads = int(threads or available_cores())
         if self.device == "cpu":
             from strida.backends.cpu.pool import Pool
 

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -65,6 +66,8 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any], timeout: float | None = None) -> dict[str, Any]:
         """The outputs by name, in the model's order. They are the caller's to keep."""
+        if timeout is not None and not isinstance(timeout, Real):
+            raise InputError(f"timeout must be a number of seconds, not {timeout!r}")
         run = Run(self._switch, timeout, self._memory_limit)
         compiled, last, run.observer = self._compiled, self._last, self._observer
         tracing = run.observer is not None or _flow_logger.isEnabledFor(logging.DEBUG)
