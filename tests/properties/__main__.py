@@ -3,9 +3,11 @@
 python -m tests.properties FIRST END [FAMILY ...]
 
 A family is a kind of random graph (views, arithmetic, layers, flow) or of damaged file (onnx, tflite, circle, mnn).
+STRIDA_TEST_DEVICES lists the devices for the graphs.
 """
 
 import os
+import resource
 import signal
 import sys
 import traceback
@@ -13,13 +15,16 @@ import traceback
 from tests.properties.damage import FORMATS, check_damage
 from tests.properties.graphs import FAMILIES, check_graph
 
-_SECONDS = 60
+_GRAPH_SECONDS = 120
+_DAMAGE_SECONDS, _DAMAGE_BYTES = 20, 4 << 30
 _CHECKS = dict.fromkeys(FAMILIES, check_graph) | dict.fromkeys(FORMATS, check_damage)
 
 
 def passes(family, seed):
     if (child := os.fork()) == 0:
-        signal.alarm(_SECONDS)
+        signal.alarm(_DAMAGE_SECONDS if family in FORMATS else _GRAPH_SECONDS)
+        if family in FORMATS:
+            resource.setrlimit(resource.RLIMIT_AS, (_DAMAGE_BYTES, _DAMAGE_BYTES))
         try:
             _CHECKS[family](family, seed)
         except Exception as error:
@@ -40,7 +45,10 @@ def main(first, end, *families):
     os.environ["STRIDA_CACHE_LIMIT"] = "0"
     families = families or _CHECKS
     for family in families:  # so that the children find everything imported and the runner compiled
-        _CHECKS[family](family, 0)
+        if family in FORMATS:
+            check_damage(family, 0)
+        else:
+            check_graph(family, 0, ["cpu"])  # a GPU that was opened before a fork cannot be used after it
     results = []
     for seed in range(int(first), int(end)):
         results += [passes(family, seed) for family in families]

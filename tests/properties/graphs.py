@@ -42,11 +42,11 @@ def draw(family, seed):
     return s, list(dict.fromkeys([s.tensors[-1], *(s.pick(*s.tensors) for _ in range(s.pick(0, 0, 1, 2)))]))
 
 
-def check_graph(family, seed):
+def check_graph(family, seed, devices=DEVICES):
     """Even seeds run between guard pages, and odd ones on two threads."""
     s, outputs = draw(family, seed)
     with nullcontext() if seed % 2 else guard_pages():
-        for device in DEVICES:
+        for device in devices:
             model = strida.load(s.model(outputs), device=device, threads=1 + seed % 2)
             for call in range(CALLS):
                 results = model.run({x.name: x.values[call] for x in s.inputs})
