@@ -162,3 +162,53 @@ def test_the_source_is_never_overwritten_nor_quantised_twice(tmp_path):
         quantize(tmp_path / "small.onnx", tmp_path / "small.onnx")
     with pytest.raises(strida.UnsupportedError, match="quantised already"):
         quantize(tmp_path / "small.onnx", tmp_path / "smaller.onnx")
+
+
+def test_the_bias_makes_up_for_rounded_weights(tmp_path):
+    def lopsided(*shape):  # each row's first value sets its scale, and the others all round down
+        weight = np.full(shape, 0.4, np.float32) + np.abs(random(*shape)).round()
+        weight.reshape(len(weight), -1)[:, 0] = 127
+        return weight
+
+    model = parse(
+        """g (float[n, 8, 5, 5] x, float[n, 3, 16] s, float[16, n] t) => (float[n, 6, 3, 3] c, float[n, 3, 6] m,
+            float[n, 6] g) {
+            c = Conv<group=2>(x, k, b)  p = MatMul(s, w)  m = Add(p, b)  g = Gemm<transA=1, transB=1>(t, v, b) }""",
+        k=lopsided(6, 4, 3, 3), w=lopsided(6, 16).T, v=lopsided(6, 16), b=random(6),
+    )  # fmt: skip
+    # Whole numbers up to 255 are their own codes, so only the weights are rounded.
+    levels = np.arange(15, 256, 16, dtype=np.float32)
+    shapes = {"x": (levels[1::2, None, None], (2, 8, 5, 5)), "s": (levels, (2, 3, 16)), "t": (levels[:, None], (16, 2))}
+    feeds = {name: np.broadcast_to(values, shape).copy() for name, (values, shape) in shapes.items()}
+    _, data, _ = quantized(tmp_path, model, calibration=[feeds])
+    for got, want in zip(onnxruntime_answers(data, feeds), onnxruntime_answers(model, feeds), strict=True):
+        assert_same(got, want, rtol=0, atol=0.6)  # the bias has steps of 1; uncorrected, the error is in the hundreds
+
+
+@pytest.mark.parametrize(("ending", "precise"), [("Relu", True), ("Identity", False)])
+def test_codes_are_not_spent_on_what_relu_discards(tmp_path, ending, precise):
+    model = parse(
+        f"""g (float[n, 2] x) => (float[n, 2] y) {{
+            a = MatMul(x, w)  b = MatMul(x, v)  s = Add(a, b)  r = {ending}(s)  y = MatMul(r, v) }}""",
+        w=np.diag(np.float32([1, -1000])), v=np.eye(2, dtype=np.float32),
+    )  # fmt: skip
+    feeds = {"x": np.abs(random(200, 2))}
+    _, data, _ = quantized(tmp_path, model, calibration=[feeds])
+    (got,), (want,) = onnxruntime_answers(data, feeds), onnxruntime_answers(model, feeds)
+    assert cosine(got, want) > 0.9999 and (np.abs(got - want).max() < 0.05) == precise
+
+
+@pytest.mark.parametrize(("size", "exposed", "stretched"), [(48, "", True), (8, "", False), (48, "r", False)])
+def test_narrow_channels_are_stretched_in_large_maps_that_only_layers_read(tmp_path, size, exposed, stretched):
+    widths = np.float32([1, 1, 0.05, 0.05]).reshape(4, 1, 1, 1)
+    model = parse(
+        f"""g (float[1, 3, h, w] x) => (float[1, 4, h, w] y {exposed and ", float[1, 4, h, w] r"}) {{
+            a = Conv(x, j, bias)  b = Conv(x, k)  s = Add(a, b)  r = Relu(s)  y = Conv<group=2>(r, last) }}""",
+        j=random(4, 3, 1, 1) * widths, k=random(4, 3, 1, 1, seed=1) * widths, bias=random(4) * widths.ravel(),
+        last=random(4, 2, 1, 1) / widths,
+    )  # fmt: skip
+    feeds = {"x": random(1, 3, size, size)}
+    _, data, _ = quantized(tmp_path, model, calibration=[feeds])
+    assert_close_to_original(data, model, feeds, 0.995 if stretched else 0.95)
+    got, want = onnxruntime_answers(data, feeds)[0], onnxruntime_answers(model, feeds)[0]
+    assert (cosine(got[:, 2:], want[:, 2:]) > 0.995) == stretched

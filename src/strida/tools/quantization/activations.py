@@ -10,9 +10,10 @@ import numpy as np
 
 from strida.ir.dtypes import FLOAT32, Array
 from strida.ir.graph import Node
-from strida.tools.quantization.calibration import Grid, calibrate
+from strida.tools.quantization.calibration import Grid, Statistics, calibrate
 from strida.tools.quantization.editor import Editor, is_standard
-from strida.tools.quantization.weights import add_int8, channel_scales, layer_axes
+from strida.tools.quantization.equalization import equalize, find_streams, per_weight
+from strida.tools.quantization.weights import add_int8, channel_scales, int8_codes, layer_axes
 
 _CLAMPS = ("Relu", "Clip")
 _COMBINING = ("Add", "Concat", "AveragePool", "GlobalAveragePool")
@@ -22,7 +23,6 @@ _LARGEST_BIAS = 2**30  # leaves half of an int32 accumulator for the products
 
 class _Layer(NamedTuple):
     node: Node
-    weight: Array
     axis: int  # of the weight's output channels
     bias: tuple[Node, int] | None  # the input that takes it: the layer's own, or that of an Add after a MatMul
 
@@ -35,11 +35,17 @@ def quantize_activations(editor: Editor, samples: Sequence[Mapping[str, Any]]) -
         return 0
     nodes = _integer_nodes(editor, layers)
     names = list(dict.fromkeys(name for node in nodes for name in _activations(node)))
-    grids = calibrate(editor.graph, names, samples)
+    streams = find_streams(editor, [layer.node for layer in layers])
+    channel_axes = {layer.node.inputs[0]: _input_axis(layer.node) for layer in layers}
+    channel_axes |= {name: 1 for stream in streams for name in stream.tensors}
+    statistics = calibrate(editor, {name: channel_axes.get(name) for name in names}, samples)
+    for stream in streams:
+        equalize(editor, stream, statistics)
+    grids = {name: each.grid() for name, each in statistics.items()}
     for node in nodes:
         if node.op in _SELECTING and node.outputs[0] in grids:
             grids[node.outputs[0]] = grids[node.inputs[0]]
-    _quantize_layers(editor, layers, grids)
+    _quantize_layers(editor, layers, grids, statistics)
 
     makers = {name: node for node in editor.graph.nodes for name in node.outputs}
     rounded = {
@@ -64,8 +70,13 @@ def _as_layer(editor: Editor, node: Node, readers: Mapping[str, list[Node | None
     for owner, position in places:
         bias = editor.weight(owner.inputs[position])
         if bias is not None and bias.shape == (weight.shape[axes[0]],) and np.isfinite(bias).all():
-            return _Layer(node, weight, axes[0], (owner, position))
-    return _Layer(node, weight, axes[0], None)
+            return _Layer(node, axes[0], (owner, position))
+    return _Layer(node, axes[0], None)
+
+
+def _input_axis(layer: Node) -> int:
+    """The axis of its activation that a layer sums over."""
+    return 1 if layer.op == "Conv" else 0 if layer.attributes.get("transA") else -1
 
 
 def _activations(node: Node) -> list[str]:
@@ -95,10 +106,13 @@ def _integer_nodes(editor: Editor, layers: Sequence[_Layer]) -> list[Node]:
     return [node for node in editor.graph.nodes if not chosen.isdisjoint(node.outputs)]
 
 
-def _quantize_layers(editor: Editor, layers: Sequence[_Layer], grids: Mapping[str, Grid]) -> None:
+def _quantize_layers(
+    editor: Editor, layers: Sequence[_Layer], grids: Mapping[str, Grid], statistics: Mapping[str, Statistics]
+) -> None:
     graph = editor.graph
     made: dict[tuple[str, int, bytes], str] = {}  # so that layers which shared a weight still do
-    for node, weight, axis, bias in layers:
+    for node, axis, bias in layers:
+        weight = graph.initializers[node.inputs[1]]
         scales, input_scale = channel_scales(weight, axis), np.float32(grids[node.inputs[0]].scale)
         # The product of the two scales must be a normal float, even in a channel of zeros.
         scales = np.maximum(scales, np.float32(1e-30) / input_scale)
@@ -107,6 +121,7 @@ def _quantize_layers(editor: Editor, layers: Sequence[_Layer], grids: Mapping[st
             values = graph.initializers[owner.inputs[position]]
             # A channel whose weights are next to nothing would need a bias beyond int32.
             scales = np.maximum(scales, np.abs(values) / input_scale / _LARGEST_BIAS)
+            values = values - _mean_error(node, weight, axis, scales, statistics[node.inputs[0]])
             codes = np.rint(values / (scales * input_scale)).astype(np.int32)
             name = editor.names.fresh(f"{owner.inputs[position]}_int32")
             owner.inputs[position] = editor.add(graph, "DequantizeLinear", [codes, scales * input_scale], name, axis=0)
@@ -114,6 +129,17 @@ def _quantize_layers(editor: Editor, layers: Sequence[_Layer], grids: Mapping[st
             made[key] = editor.names.fresh(f"{node.inputs[1]}_int8")
             add_int8(editor, graph, made[key], weight, axis, scales)
         node.inputs[1] = made[key]
+
+
+def _mean_error(layer: Node, weight: Array, axis: int, scales: Array, source: Statistics) -> Array:
+    """What rounding its weight adds to each of a layer's output channels on average, padding aside."""
+    if source.axis != _input_axis(layer) or (layer.op == "MatMul" and weight.ndim > 2):
+        return np.zeros_like(scales)
+    errors = np.moveaxis(int8_codes(weight, axis, scales), axis, -1) * scales - np.moveaxis(weight, axis, -1)
+    if layer.op != "Conv":
+        return np.asarray(source.mean() @ errors)
+    windows = errors.reshape(weight.shape[1], -1, len(weight)).sum(1)
+    return np.asarray((per_weight(layer, weight, source.mean()).T * windows).sum(0))
 
 
 def _unclamped(editor: Editor, name: str, makers: Mapping[str, Node], grid: Grid) -> str:

@@ -45,10 +45,14 @@ def channel_scales(weight: Array, axis: int) -> Array:
     return np.asarray(np.maximum(np.abs(weight).max(others) / 127, _TINY))
 
 
+def int8_codes(weight: Array, axis: int, scales: Array) -> Array:
+    spread = scales.reshape([-1 if other == axis else 1 for other in range(weight.ndim)])
+    return np.asarray(np.rint(weight / spread), np.int8)
+
+
 def add_int8(editor: Editor, graph: Graph, output: str, weight: Array, axis: int, scales: Array) -> Node:
     """Adds the node that makes `output`, an approximation of `weight`, from 8-bit codes."""
-    spread = scales.reshape([-1 if other == axis else 1 for other in range(weight.ndim)])
-    parts = {"codes": np.rint(weight / spread).astype(np.int8), "scale": scales, "zero": np.zeros(len(scales), np.int8)}
+    parts = {"codes": int8_codes(weight, axis, scales), "scale": scales, "zero": np.zeros(len(scales), np.int8)}
     inputs = [editor.constant(graph, f"{output}_{part}", array) for part, array in parts.items()]
     editor.add(graph, "DequantizeLinear", [*inputs], output, axis=axis)
     editor.compressed.append(output)
