@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, TypedDict, Unpack
 
 from strida.errors import InputError
 from strida.formats.files import ModelFile
-from strida.ir.graph import Graph
+from strida.ir.graph import Graph, Node
 from strida.limits import PHYSICAL_MEMORY
 from strida.runtime.compiled import Compiled
-from strida.runtime.devices import Runtime
+from strida.runtime.devices import GPUS, Runtime
+from strida.runtime.inputs import nearest
 from strida.runtime.model import Model
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Options(TypedDict, total=False):
     precision: str
     outputs: Sequence[str] | None  # any tensors of the model, in place of its own outputs
     memory_limit: int | None  # bytes of working memory and outputs for one run
+    placement: Mapping[str, str] | None  # another device for some nodes, by their names or their operators
     runtime: Runtime | None  # in place of `device` and `threads`
 
 
@@ -63,10 +65,22 @@ def model_of(source: Graph | ModelFile, options: Options, signature: str | None 
     outputs, limit = options.get("outputs"), options.get("memory_limit")
     if limit is not None and not isinstance(limit, Real):
         raise InputError(f"memory_limit must be a number of bytes, not {limit!r}")
-    backend = runtime._backend(options.get("precision", "fp32"))
+    pins = options.get("placement") or {}
+    if not isinstance(pins, Mapping) or not all(device in ("cpu", *GPUS) for device in pins.values()):
+        raise InputError(f"placement must map nodes or operators to one of cpu, {', '.join(GPUS)}; got {pins!r}")
+    backend = runtime._backend(options.get("precision", "fp32"), pins)
     compiled = Compiled(source, backend, [outputs] if isinstance(outputs, str) else outputs, signature)
+    if pins:
+        _check_pins(pins, compiled.graph)
     # What was left to this machine, such as the number of threads, is left to the one that unpickles the model.
     portable = options | Options(runtime=None, outputs=None)
     if options.get("runtime"):
         portable |= Options(device=runtime.device, threads=runtime.threads)
     return Model(compiled, PHYSICAL_MEMORY if limit is None else limit, functools.partial(model_of, options=portable))
+
+
+def _check_pins(pins: Mapping[str, str], graph: Graph) -> None:
+    names = {name for part in graph.walk() for node in part.nodes for name in Node.parts_of_label(node.label)}
+    for name in pins:
+        if name not in names:
+            raise InputError(f"the model has no node or operator {name!r} to place{nearest(name, names)}")

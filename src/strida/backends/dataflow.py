@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from strida.backends.interface import StepInfo
-from strida.ir.sizes import Size
+from strida.ir.sizes import Size, total
 from strida.ir.tensor import Buffer
+from strida.passes.schedule import Group, storage_of
 
 
 class Accesses(NamedTuple):
@@ -16,6 +17,18 @@ class Accesses(NamedTuple):
 
     reads: Sequence[Buffer]
     write: Buffer
+
+
+def describe_groups(kernels: Mapping[Group, tuple[str, str]], device: str) -> list[StepInfo]:
+    """Given the name and the source of each group's kernel."""
+    steps, accesses = [], []
+    for group, (name, source) in kernels.items():
+        moved = total(x.unbroadcast().size * x.dtype.itemsize for x in group.tensors)
+        shape = group.anchor.shape if group.anchor else group.write.shape
+        steps.append(StepInfo(name, shape, tuple(group.origins), group.flops, moved, source, device=device))
+        *reads, write = (storage_of(x.buffer) for x in group.tensors)
+        accesses.append(Accesses(reads, write))
+    return with_dataflow(steps, accesses)
 
 
 def with_dataflow(steps: Sequence[StepInfo], accesses: Sequence[Accesses]) -> list[StepInfo]:

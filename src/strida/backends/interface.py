@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
+import numpy as np
+
 from strida.errors import LimitError, Stopped
-from strida.ir.dtypes import Array
+from strida.ir.dtypes import Array, DType
 from strida.ir.primitives import Input
 from strida.ir.sizes import Shape, Size
-from strida.ir.tensor import Tensor
+from strida.ir.tensor import Buffer, Tensor
 
 
 class StepInfo(NamedTuple):
@@ -25,6 +29,7 @@ class StepInfo(NamedTuple):
     source: str
     feeders: tuple[int, ...] = ()  # the steps of the same program that write what it reads, by position
     live_bytes: Size = 0  # of the intermediate results and outputs that exist while it runs
+    device: str = "cpu"
 
 
 # Hears of each step that has run: the symbols' values, when it began, and its seconds.
@@ -42,6 +47,7 @@ class Run:
 
     flops = memory_bytes = host_steps = kernels_compiled = 0
     replanned = resized = False
+    stays_on_device = False  # an input came from the device's memory, and the results are left there
     ended = 0.0
     observer: Observer | None = None
 
@@ -72,6 +78,32 @@ class Run:
             self.memory_bytes = size
 
 
+class DeviceArray(ABC):
+    """A dense tensor in a device's memory. It passes from plan to plan as an array does, and is never changed."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+
+    @abstractmethod
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """A copy in the host's memory."""
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def tobytes(self) -> bytes:
+        return np.asarray(self).tobytes()
+
+
 # Takes dense, aligned arrays for the program's inputs, and gives new arrays for its outputs.
 Launch: TypeAlias = Callable[[Sequence[Array], Run], list[Array]]
 
@@ -86,6 +118,22 @@ class Program(Protocol):
 
 class Backend(Protocol):
     def compile(self, inputs: Sequence[Input], outputs: Sequence[Tensor], run: Run) -> Program: ...
+
+
+@runtime_checkable
+class PartialBackend(Backend, Protocol):
+    def can_compute(self, buffer: Buffer) -> bool:
+        """Whether it can, exactly as the model says. What it cannot is placed on the CPU."""
+
+
+@runtime_checkable
+class SharingBackend(Backend, Protocol):
+    """A back end whose launches also take DeviceArrays, and give them if the run says so."""
+
+    def borrow(self, value: Any) -> DeviceArray | Array | None:
+        """What the caller passed, or None if that is not in the device's memory."""
+
+    def lend(self, array: Array) -> DeviceArray: ...
 
 
 @runtime_checkable

@@ -61,7 +61,7 @@ class ReferenceProgram:
 def _describe(buffer: Buffer) -> StepInfo:
     moved = total(x.unbroadcast().size * x.dtype.itemsize for x in (*buffer.operands, buffer.tensor))
     origins = (buffer.origin,) if buffer.origin else ()
-    return StepInfo(type(buffer).__name__.lower(), buffer.shape, origins, buffer.flops, moved, "")
+    return StepInfo(type(buffer).__name__.lower(), buffer.shape, origins, buffer.flops, moved, "", device="reference")
 
 
 class ReferenceBackend:

@@ -33,7 +33,7 @@ class ConstantStore:
     def fold(self, buffers: Iterable[Buffer], poll: Callable[[], None]) -> dict[Buffer, tuple[str, Array]]:
         """The digest and the bytes of each buffer."""
         wanted = list(buffers)
-        digests = _digests(wanted)
+        digests = digests_of(wanted)
         held = {digests[buffer]: array for buffer in wanted if (array := self.arrays.get(digests[buffer])) is not None}
         missing = {digests[buffer]: buffer for buffer in wanted if digests[buffer] not in held}
         for digest, buffer in list(missing.items()):
@@ -58,7 +58,7 @@ def _bytes(buffer: Buffer) -> int:
     return hint(buffer.size) * buffer.dtype.itemsize
 
 
-def _digests(buffers: Iterable[Buffer]) -> dict[Buffer, str]:
+def digests_of(buffers: Iterable[Buffer]) -> dict[Buffer, str]:
     digests: dict[Buffer, str] = {}
     for buffer in in_order(buffers):
         if isinstance(buffer, Constant):

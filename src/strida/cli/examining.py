@@ -19,10 +19,11 @@ from strida.tools.units import amount, duration, shape_text
 def inspect(
     source: options.Source,
     inputs: options.Inputs = None,
-    plan: Annotated[bool, Option("--plan", help="Run it once, and list the fused steps.")] = False,
+    plan: Annotated[bool, Option("--plan", help="Run it once, and list the fused steps and their devices.")] = False,
     code: Annotated[bool, Option("--source", help="Run it once, and print each kernel's generated code.")] = False,
     size: options.Sizes = None,
     device: options.Device = "cpu",
+    place: options.Places = None,
     threads: options.Threads = None,
     precision: options.Precision = "fp32",
     as_json: options.Json = False,
@@ -33,7 +34,7 @@ def inspect(
         _print_summary(summary)
     steps: list[PlanStep] = []
     if (plan or code) and not summary.problem:
-        model = load(source, device=device, threads=threads, precision=precision)
+        model = load(source, device=device, threads=threads, precision=precision, placement=options.parse_places(place))
         steps = plan_of(model, InputReader(model, size, None, None).complete(inputs))
     sources = {step.kernel: step.source for step in steps if step.source}
     if as_json:
@@ -43,8 +44,10 @@ def inspect(
     else:
         if plan and steps:
             terminal.say()
-            rows = ((step.plan, step.kernel, shape_text(step.shape), ", ".join(step.nodes)) for step in steps)
-            terminal.table([">Plan", "Kernel", "Shape", "Nodes"], rows)
+            rows = (
+                (step.plan, step.device, step.kernel, shape_text(step.shape), ", ".join(step.nodes)) for step in steps
+            )
+            terminal.table([">Plan", "Device", "Kernel", "Shape", "Nodes"], rows)
         for text in sources.values() if code else ():
             terminal.say(f"\n{text}")
     if summary.problem:
@@ -77,12 +80,13 @@ def profile(
     mean: options.Mean = None,
     std: options.Std = None,
     device: options.Device = "cpu",
+    place: options.Places = None,
     threads: options.Threads = None,
     precision: options.Precision = "fp32",
     as_json: options.Json = False,
 ) -> None:
     """Time each kernel of a model."""
-    model = load(source, device=device, threads=threads, precision=precision)
+    model = load(source, device=device, threads=threads, precision=precision, placement=options.parse_places(place))
     found = tools.profile(model, InputReader(model, size, mean, std, seed).complete(inputs), runs=runs)
     if trace:
         found.save_trace(trace)

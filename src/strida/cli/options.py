@@ -22,9 +22,16 @@ Seed = Annotated[int, Option(min=0, help="For made-up inputs.")]
 Mean = Annotated[str | None, Option(metavar="R,G,B", help="Taken from pixels of 0 to 1. By default ImageNet's.")]
 Std = Annotated[str | None, Option(metavar="R,G,B", help="What pixels are then divided by. By default ImageNet's.")]
 Device = Annotated[str, Option(help="One of those that `strida devices` lists.")]
+Places = Annotated[
+    list[str] | None, Option(metavar="NAME=DEVICE", help="Another device for a node, or for all of an operator.")
+]
 Threads = Annotated[int | None, Option(help="By default, all the cores that this process may use.")]
 Precision = Annotated[str, Option(help="Of the arithmetic on floats.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def parse_places(items: Iterable[str] | None) -> dict[str, str]:
+    return {name: device for name, _, device in (item.rpartition("=") for item in items or ())}
 
 
 def parse_sizes(items: Iterable[str] | None) -> dict[str, int]:

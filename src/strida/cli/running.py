@@ -34,13 +34,14 @@ def run(
     mean: options.Mean = None,
     std: options.Std = None,
     device: options.Device = "cpu",
+    place: options.Places = None,
     threads: options.Threads = None,
     precision: options.Precision = "fp32",
     as_json: options.Json = False,
 ) -> None:
     """Run a model once, and print its outputs."""
     names = None if labels is None else read_labels(labels)
-    model = load(source, device=device, threads=threads, precision=precision)
+    model = load(source, device=device, threads=threads, precision=precision, placement=options.parse_places(place))
     feeds = InputReader(model, size, mean, std, seed).complete(inputs)
     with _flow_logged() if trace_flow else nullcontext():
         arrays = flattened(model.run(feeds, timeout))
@@ -66,12 +67,13 @@ def bench(
     mean: options.Mean = None,
     std: options.Std = None,
     device: options.Device = "cpu",
+    place: options.Places = None,
     threads: options.Threads = None,
     precision: options.Precision = "fp32",
     as_json: options.Json = False,
 ) -> None:
     """Time whole runs of a model."""
-    model = load(source, device=device, threads=threads, precision=precision)
+    model = load(source, device=device, threads=threads, precision=precision, placement=options.parse_places(place))
     timing = tools.bench(model, InputReader(model, size, mean, std, seed).complete(inputs), runs=runs)
     if as_json:
         terminal.print_json(timing)

@@ -5,39 +5,36 @@ from typing import Annotated
 from typer import Option
 
 from strida.cli import options, terminal
-from strida.errors import DeviceError, UnsupportedError
-from strida.runtime.devices import DEVICES, PRECISIONS, Runtime, available_cores
+from strida.errors import DeviceError
+from strida.runtime.devices import GPUS, PRECISIONS, available_cores, best_device, open_gpu
 from strida.tools.units import amount
 
 
-def devices(as_json: options.Json = False) -> None:
-    """List the devices that models can run on."""
-    found = []
-    for name in DEVICES:
-        if name != "auto" and (precisions := [each for each in PRECISIONS if _offers(name, each)]):
-            found.append({"name": name, "precisions": precisions, "description": _describe(name)})
+def devices(
+    everything: Annotated[bool, Option("--all", help="With --json, include the unavailable ones.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """List the devices that models can run on, and what the others lack."""
+    found, missing = [], []
+    for name in ("cpu", "reference", *GPUS):
+        try:
+            found.append({"name": name, "precisions": PRECISIONS, "description": _describe(name)})
+        except DeviceError as error:
+            missing.append({"name": name, "precisions": (), "description": f"unavailable: {error}"})
     if as_json:
-        terminal.print_json(found)
+        terminal.print_json(found + missing * everything)
     else:
-        rows = ((each["name"], ", ".join(each["precisions"]), each["description"]) for each in found)
+        rows = ((each["name"], ", ".join(each["precisions"]), each["description"]) for each in found + missing)
         terminal.table(["Device", "Precisions", "Description"], rows)
-
-
-def _offers(device: str, precision: str) -> bool:
-    try:
-        runtime = Runtime(device, threads=1)
-    except DeviceError:
-        return False
-    try:
-        runtime._backend(precision)
-    except UnsupportedError:
-        return False
-    return True
+        terminal.say(f"\nauto chooses {best_device()}")
 
 
 def _describe(device: str) -> str:
     if device == "reference":
         return "NumPy, without optimisations, for checking results"
+    if device in GPUS:
+        gpu = open_gpu(device)
+        return gpu.description + ", which only imitates a GPU on the processor" * gpu.is_software
     from strida.backends.cpu.target import native_target
 
     target = native_target()

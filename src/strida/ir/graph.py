@@ -48,6 +48,12 @@ class Node:
         """How messages refer to this node."""
         return f'{self.op} "{self.name or next(iter(self.outputs), "")}"'
 
+    @staticmethod
+    def parts_of_label(label: str) -> tuple[str, str]:
+        """The operator and the name."""
+        op, _, name = label.partition(' "')
+        return op, name[:-1]
+
     def subgraphs(self) -> list[Graph]:
         return [value for value in self.attributes.values() if isinstance(value, Graph)]
 

@@ -165,6 +165,9 @@ _COMPARISONS = ("eq", "ne", "lt", "le")
 class Builder:
     """One function under construction."""
 
+    index_type = I64  # of loop counters, and of whole numbers that nothing else gives a type
+    has_exponential = False  # whether the target has an instruction for it, as GPUs do
+
     def __init__(self, parameters: Sequence[Type], result: Type | None = None) -> None:
         self.count = 0
         self.parameters, self.result = [Value(self, type) for type in parameters], result
@@ -180,13 +183,13 @@ class Builder:
     def effect(self, op: str, args: Sequence[Value] = (), detail: Any = None) -> None:
         self.block.append(Instruction(op, None, tuple(args), detail))
 
-    def value(self, operand: Operand, type: Type = I64) -> Value:
-        return operand if isinstance(operand, Value) else Value(self, type, operand)
+    def value(self, operand: Operand, type: Type | None = None) -> Value:
+        return operand if isinstance(operand, Value) else Value(self, type or self.index_type, operand)
 
     def alike(self, *operands: Operand, lanes: int = 1) -> list[Value]:
         """The operands as values of one type and width."""
         values = [x for x in operands if isinstance(x, Value)]
-        type = values[0].type.wide(max(lanes, *(x.type.lanes for x in values))) if values else I64.wide(lanes)
+        type = (values[0].type if values else self.index_type).wide(max([lanes, *(x.type.lanes for x in values)]))
         return [x.splat(type.lanes) if isinstance(x, Value) else Value(self, type, x) for x in operands]
 
     def binary(self, op: str, a: Operand, b: Operand) -> Value:
@@ -230,7 +233,7 @@ class Builder:
         with self.at_entry():
             return self.emit("array", type.pointer, (), count)
 
-    def variable(self, initial: Operand, type: Type = I64) -> Value:
+    def variable(self, initial: Operand, type: Type | None = None) -> Value:
         """A value that can change: `load` and `store` it. It ends up in a register."""
         value = self.value(initial, type)
         with self.at_entry():
@@ -251,7 +254,7 @@ class Builder:
 
     def range(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
         """`for i in k.range(...)` runs its Python body once, to build a loop's body. The step is positive."""
-        index, body = Value(self, I64), list[Instruction]()
+        index, body = Value(self, self.index_type), list[Instruction]()
         self.block.append(Instruction("for", index, tuple(map(self.value, (start, stop, step))), None, (body,)))
         with self._inside(body):
             yield index

@@ -31,7 +31,7 @@ _LOG_ERFC = (-1.6279186, -0.918257594, -0.149292111, 0.0301131848, -0.0029411474
 _LOG_TAIL = (-1.15112674, -0.459002078, -0.0531220324, 0.00791533105, -0.000727616192, 2.95086993e-05)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     result = x.builder.fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         result = x.builder.fma(result, x, coefficient)
@@ -48,30 +48,36 @@ def _times_power_of_two(x: Value, rounded: Value) -> Value:
 
 
 def _exp2_in_range(x: Value) -> Value:
+    if x.builder.has_exponential:
+        return x.builder.function("exp2", x)
     rounded = x + _ROUNDER
-    return _times_power_of_two(_polynomial(x - (rounded - _ROUNDER), _EXP2), rounded)
+    return _times_power_of_two(polynomial(x - (rounded - _ROUNDER), _EXP2), rounded)
 
 
 def exp(x: Value) -> Value:
     k = x.builder
+    if k.has_exponential:
+        return k.function("exp", x)
     rounded = k.fma(x, math.log2(math.e), _ROUNDER)
     n = rounded - _ROUNDER
     r = k.fma(n, -_LN2_LOW, k.fma(n, -_LN2_HIGH, x))
-    result = _times_power_of_two(_polynomial(r, (1.0, *_EXPM1)), rounded)
+    result = _times_power_of_two(polynomial(r, (1.0, *_EXPM1)), rounded)
     return k.select(x <= _EXP_CEILING, k.select(x < _EXP_FLOOR, 0.0, result), x + math.inf)
 
 
 def exp_of_negative(x: Value) -> Value:
     """For softmax: cheaper, as x <= 0 cannot overflow, and a result far below 1 needs fewer exact bits."""
     k = x.builder
+    if k.has_exponential:
+        return k.function("exp2", x * math.log2(math.e))
     rounded = k.fma(x, math.log2(math.e), _ROUNDER + 127)
     r = k.fma(x, math.log2(math.e), (_ROUNDER + 127) - rounded)
     scale = (rounded.bitcast(I32) << 23).bitcast(F32)
-    return k.select(x < _EXP_FLOOR / 2, 0.0, _polynomial(r, _EXP2) * scale)  # so that products stay normal too
+    return k.select(x < _EXP_FLOOR / 2, 0.0, polynomial(r, _EXP2) * scale)  # so that products stay normal too
 
 
 def expm1(x: Value) -> Value:
-    return x.builder.select(_abs(x) < math.log(2) / 2, x * _polynomial(x, _EXPM1), exp(x) - 1)
+    return x.builder.select(_abs(x) < math.log(2) / 2, x * polynomial(x, _EXPM1), exp(x) - 1)
 
 
 def log(x: Value) -> Value:
@@ -82,15 +88,14 @@ def log(x: Value) -> Value:
     f = (bits - (exponent << 23)).bitcast(F32) - 1
     n = exponent.cast(F32)
     n = k.select(subnormal, n - 23, n)
-    result = k.fma(n, _LN2_HIGH, k.fma(n, _LN2_LOW, k.fma(f * f, _polynomial(f, _LOG), f)))
+    result = k.fma(n, _LN2_HIGH, k.fma(n, _LN2_LOW, k.fma(f * f, polynomial(f, _LOG), f)))
     special = k.select(x.eq(0), -math.inf, k.select(x < 0, math.nan, x))
     return k.select((x > 0) & (x < math.inf), result, special)
 
 
 def log1p(x: Value) -> Value:
-    rounded = x + 1
-    correction = x / (rounded - 1)  # undoes the rounding of the sum
-    return x.builder.select(rounded.eq(1) | rounded.eq(math.inf), x, log(rounded) * correction)
+    near_zero = x.builder.fma(x * x, polynomial(x, _LOG), x)
+    return x.builder.select((x > math.sqrt(0.5) - 1) & (x < math.sqrt(2) - 1), near_zero, log(x + 1))
 
 
 def sigmoid(x: Value) -> Value:
@@ -100,21 +105,21 @@ def sigmoid(x: Value) -> Value:
 def tanh(x: Value) -> Value:
     k, size = x.builder, _abs(x)
     far = 1 - 2 / (_exp2_in_range(k.min(size, 10.0) * (2 * math.log2(math.e))) + 1)
-    return k.select(size > 0.55, k.function("copysign", far, x), x * _polynomial(x * x, _TANH))
+    return k.select(size > 0.55, k.function("copysign", far, x), x * polynomial(x * x, _TANH))
 
 
 def erf(x: Value) -> Value:
     k = x.builder
     size = k.min(_abs(x), 4.0)
-    far = 1 - _exp2_in_range(size * _polynomial(size, _LOG_ERFC))
-    return k.select(_abs(x) > 0.8, k.function("copysign", far, x), x * _polynomial(x * x, _ERF))
+    far = 1 - _exp2_in_range(size * polynomial(size, _LOG_ERFC))
+    return k.select(_abs(x) > 0.8, k.function("copysign", far, x), x * polynomial(x * x, _ERF))
 
 
 def gelu(x: Value) -> Value:
     """As `max(x, 0) - |x| * erfc(|x| / sqrt(2)) / 2`, which needs no branch and does not cancel."""
     k = x.builder
     size = k.min(_abs(x), 6.0)
-    tail = _exp2_in_range(k.fma(size, _polynomial(size, _LOG_TAIL), -1.0))
+    tail = _exp2_in_range(k.fma(size, polynomial(size, _LOG_TAIL), -1.0))
     return k.fma(-size, tail, k.max(0.0, x))
 
 

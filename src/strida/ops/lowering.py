@@ -54,8 +54,11 @@ class Outline:
 class Environment:
     """The tensors of one graph, by name. Constants are lowered when first read; `feed` supplies the rest."""
 
-    def __init__(self, outline: Outline, feed: Callable[[str], Tensor], outer: Environment | None = None) -> None:
+    def __init__(
+        self, outline: Outline, feed: Callable[[str], Tensor], outer: Environment | None = None, caller: str = ""
+    ) -> None:
         self.outline, self.feed = outline, feed
+        self.caller = caller  # in a function's body: the model's own node, which stands for all the nodes here
         self.outer = outer or (Environment(outline.outer, feed) if outline.outer else None)
         self.tensors: dict[str, Tensor] = {}
 
@@ -100,9 +103,10 @@ class Environment:
         def inline(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
             label = next((key for key, value in node.attributes.items() if value is graph), None)
             outline = self.outline.inner(graph, f"{index}.{label}") if label else Outline(graph)
-            return Environment(outline, self.feed, self if label else None).call(arguments)
+            caller = self.caller or ("" if label else node.label)
+            return Environment(outline, self.feed, self if label else None, caller).call(arguments)
 
-        self.tensors.update(zip(node.outputs, lower_node(node, inputs, inline), strict=False))
+        self.tensors.update(zip(node.outputs, lower_node(node, inputs, inline, self.caller), strict=False))
 
     def call(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         """Lowers the whole graph in one piece. A plan cannot end inside it, so then the host must run it."""
@@ -123,14 +127,17 @@ class Environment:
 
 
 def lower_node(
-    node: Node, inputs: Sequence[Tensor | None], inline: Callable[[Graph, Sequence[Tensor]], list[Tensor]]
+    node: Node,
+    inputs: Sequence[Tensor | None],
+    inline: Callable[[Graph, Sequence[Tensor]], list[Tensor]],
+    caller: str = "",
 ) -> list[Tensor]:
     lowering, context = lowering_of(node), current()
     if lowering is None and host_step_of(node):
         raise NeedsHost
     around, context.inline = getattr(context, "inline", inline), inline
     try:
-        with _blaming(node), placed(origin=node.label):
+        with _blaming(node), placed(origin=caller or node.label):
             if lowering:
                 return lowering(node, inputs)
             infos = [None if x is None else TensorInfo("", x.dtype, tuple(map(hint, x.shape))) for x in inputs]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from strida.ir.dtypes import FLOAT32
@@ -30,11 +30,12 @@ class Attention(Buffer):
         return product(q.shape[:-1]) * k.shape[-1] * (2 * (q.shape[-1] + v.shape[-1]) + 5)
 
 
-def recognise(results: Sequence[Tensor]) -> list[Tensor]:
-    return rewrite(results, _attention)
+def recognise(results: Sequence[Tensor], fits: Callable[[Attention], bool] = lambda op: True) -> list[Tensor]:
+    """`fits` says whether the back end has a kernel for it."""
+    return rewrite(results, lambda buffer: op.tensor if (op := _attention(buffer)) and fits(op) else None)
 
 
-def _attention(buffer: Buffer) -> Tensor | None:
+def _attention(buffer: Buffer) -> Attention | None:
     if not isinstance(buffer, MatMul) or buffer.dtype != FLOAT32 or buffer.constant:
         return None
     weights, v = buffer.operands
@@ -54,7 +55,7 @@ def _attention(buffer: Buffer) -> Tensor | None:
             extras = [Tensor(x.buffer, region) for x, region in zip(formula.reads, regions, strict=True) if region]
             operands = [x.reshape((*batch, *x.shape[-2:])) for x in (*source.operands, v)]
             result = (*batch, *buffer.shape[-2:])
-            return Attention(FLOAT32, result, (*operands, *extras), tuple(formula.terms), guarded is not None).tensor
+            return Attention(FLOAT32, result, (*operands, *extras), tuple(formula.terms), guarded is not None)
     return None
 
 

@@ -13,6 +13,7 @@ from strida.ir.primitives import Conv, MatMul, Raster, in_order
 from strida.ir.regions import Region
 from strida.ir.sizes import Size, hint, never_negative
 from strida.ir.tensor import Buffer, Map, Tensor
+from strida.passes.formula import is_smaller_unpacked
 from strida.passes.rewrite import count_uses, is_whole, made_by, rewrite, scalar_of
 from strida.reference import value_of
 
@@ -37,6 +38,16 @@ def is_compressed(weights: Tensor) -> bool:
     return any(isinstance(part, Map) and part.op == "dequantize" for part in in_order([weights.buffer]))
 
 
+def unfolded(weights: Tensor, depth: int = 32) -> Tensor:
+    """Compressed weights as work for the run, so that only their codes are stored."""
+    source = weights.buffer
+    if not (depth and isinstance(source, Map) and source.op != "gather" and is_smaller_unpacked(source)):
+        return weights
+    computed = replace(source, operands=tuple(unfolded(x, depth - 1) for x in source.operands))
+    computed.constant = False
+    return Tensor(computed, weights.region)
+
+
 def _fold_affine(step: Map, uses: Counter[Buffer]) -> Tensor | None:
     """Rewrites `(contraction + bias) * c` and `(contraction + bias) + c`, for a constant c per output channel."""
     x, change = step.operands
@@ -48,7 +59,7 @@ def _fold_affine(step: Map, uses: Counter[Buffer]) -> Tensor | None:
     source = x.buffer
     if not isinstance(source, Conv | MatMul) or uses[source] > 1 or not is_whole(x) or source.scope is not step.scope:
         return None
-    factor, offset = _per_channel(change, source), None if bias is None else _per_channel(bias, source)
+    factor, offset = per_channel(change, source), None if bias is None else per_channel(bias, source)
     if factor is None or (bias is not None and offset is None):
         return None
     if step.op == "add":
@@ -61,7 +72,7 @@ def _fold_affine(step: Map, uses: Counter[Buffer]) -> Tensor | None:
     return scaled.tensor if offset is None else scaled.tensor + offset * factor
 
 
-def _per_channel(x: Tensor, source: Buffer) -> Tensor | None:
+def per_channel(x: Tensor, source: Buffer) -> Tensor | None:
     """`x` as a constant vector, if it varies along `source`'s last axis alone."""
     region = x.region.reshaped(source.shape)
     if region is None or any(stride != 0 for stride in region.strides[:-1]):

@@ -65,7 +65,7 @@ def unpacking(weights: Tensor) -> Formula | None:
     def express(x: Tensor, depth: int = 0) -> int:
         source = x.buffer
         short = depth < _MOST_UNPACKING_DEPTH and len(formula.terms) < _MOST_UNPACKING_TERMS
-        if short and isinstance(source, Map) and source.op != "gather" and _is_smaller_unpacked(source):
+        if short and isinstance(source, Map) and source.op != "gather" and is_smaller_unpacked(source):
             regions = [region for operand in source.operands if (region := compose(x.region, operand.region))]
             if len(regions) == len(source.operands):
                 operands = zip(source.operands, regions, strict=True)
@@ -82,7 +82,7 @@ def unpacking(weights: Tensor) -> Formula | None:
     return formula
 
 
-def _is_smaller_unpacked(source: Map) -> bool:
+def is_smaller_unpacked(source: Map) -> bool:
     """Whether what `source` is computed from takes less memory than `source` itself."""
     stored = sum(hint(part.size) * part.dtype.itemsize for part in in_order([source]) if isinstance(part, Constant))
     return stored < hint(source.size) * source.dtype.itemsize

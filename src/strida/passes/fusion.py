@@ -1,7 +1,7 @@
 """Groups primitives into kernels.
 
-It works from the results backwards. Each buffer that must reach memory starts a draft of a kernel, and a
-producer joins a draft if that draft is its only reader. A draft iterates over one sequence of elements; every
+It works from the results backwards. Each buffer that must reach memory starts a cluster, which will be one kernel,
+and a producer joins a cluster that is its only reader. A cluster iterates over one sequence of elements; every
 region in it enumerates that same sequence, so reading through a view is just composing regions.
 """
 
@@ -26,46 +26,50 @@ _HUGE_ROW = 1 << 15  # elements; a lone row longer than this should not confine 
 
 @dataclass(eq=False)
 class Read:
-    """A draft's use of a buffer. Once the buffer has joined the draft, `operands` holds the buffer's own reads."""
+    """A cluster's use of a buffer. Once the buffer has joined the cluster, `operands` holds the buffer's own reads."""
 
-    draft: Draft
+    cluster: Cluster
     buffer: Buffer
     region: Region
     operands: list[Read] | None = None
 
 
 @dataclass(eq=False)
-class Draft:
+class Cluster:
     target: Buffer
     write: Region
     scope: Scope | None
     position: int
-    shape: Shape  # every region in the draft can be reshaped to it
+    shape: Shape  # every region in the cluster can be reshaped to it
     inner: Size | None = None  # the length of the rows that it reduces
     anchor: Buffer | None = None
     reads: list[Read] = field(default_factory=list)  # the first is the value that it stores
 
     def is_only(self, buffer: Buffer) -> bool:
-        """Whether the draft has just been started, to store `buffer`."""
+        """Whether the cluster has just been started, to store `buffer`."""
         return self.target is buffer and len(self.reads) == 1
 
 
-def fuse(results: Sequence[Tensor]) -> tuple[list[Step], list[Buffer]]:
-    """The steps that compute `results`, and for each result a dense buffer of its own that the steps write."""
+def fuse(results: Sequence[Tensor], most_buffers: int = _MAX_READS) -> tuple[list[Step], list[Buffer]]:
+    """The steps that compute `results`, and for each result a dense buffer of its own that the steps write.
+
+    A formula stops growing once it loads from `most_buffers` buffers, which one last operation may exceed by two.
+    """
     outputs: list[Buffer] = []
     for x in results:
         computed = x.buffer.operands and x.buffer.pure and not x.buffer.constant
         own = computed and is_whole(x) and x.buffer not in outputs
         outputs.append(x.buffer if own else x.copy().buffer)
         outputs[-1].constant = False  # even a constant has to be written to the caller's array
-    return _Fuser(outputs).steps(), outputs
+    return _Fuser(outputs, most_buffers).steps(), outputs
 
 
 class _Fuser:
-    def __init__(self, outputs: Sequence[Buffer]) -> None:
+    def __init__(self, outputs: Sequence[Buffer], most_buffers: int) -> None:
+        self.most_buffers = most_buffers
         self.readers: dict[Buffer, list[Read]] = defaultdict(list)
         self.in_memory = set(outputs)  # read by something that cannot fuse
-        self.drafts: list[Draft] = []
+        self.clusters: list[Cluster] = []
         self.order = [buffer for buffer in p.in_order(outputs) if buffer.operands and not buffer.constant]
         self.positions = {buffer: position for position, buffer in enumerate(self.order)}
         for buffer in reversed(self.order):
@@ -91,117 +95,123 @@ class _Fuser:
             case p.Scan() | p.Sort():
                 self.alone(buffer)
                 self.in_memory.add(buffer.operands[0].buffer)
-            case Anchor():  # it picks its epilogue once all the drafts are complete
+            case Anchor():  # it picks its epilogue once all the clusters are complete
                 self.in_memory.update(x.buffer for x in buffer.operands)
             case p.Branch():
                 self.in_memory.add(buffer.operands[0].buffer)
 
     def store(self, buffer: Map | p.Reduce) -> None:
-        """Gives the buffer a draft of its own. Its readers so far will load it from memory."""
+        """Gives the buffer a cluster of its own. Its readers so far will load it from memory."""
         self.readers[buffer] = list(self.start(buffer, buffer.tensor, buffer.tensor).reads)
         self.in_memory.discard(buffer)
         joined = self.join(buffer)
-        assert joined, "a buffer always fits a draft of its own"
+        assert joined, "a buffer always fits a cluster of its own"
 
-    def start(self, owner: Buffer, source: Tensor, target: Tensor) -> Draft:
-        """A draft that copies `source` to `target`."""
+    def start(self, owner: Buffer, source: Tensor, target: Tensor) -> Cluster:
+        """A cluster that copies `source` to `target`."""
         regions = [source.region._replace(shape=target.shape), target.region]
         shape = common_shape(regions, (target.size,))
         shape = target.shape if shape is None else shape
-        draft = Draft(target.buffer, target.region, owner.scope, self.positions[owner], shape)
-        self.read(draft, source.buffer, regions[0])
-        self.drafts.append(draft)
-        return draft
+        cluster = Cluster(target.buffer, target.region, owner.scope, self.positions[owner], shape)
+        self.read(cluster, source.buffer, regions[0])
+        self.clusters.append(cluster)
+        return cluster
 
     def alone(self, buffer: Buffer) -> None:
-        """A draft that stores an anchor as it is."""
+        """A cluster that stores an anchor as it is."""
         shape = (product(buffer.shape[:-1]), *buffer.shape[-1:])
-        draft = Draft(buffer, buffer.tensor.region, buffer.scope, self.positions[buffer], shape, anchor=buffer)
-        self.read(draft, buffer, buffer.tensor.region)
-        self.drafts.append(draft)
+        cluster = Cluster(buffer, buffer.tensor.region, buffer.scope, self.positions[buffer], shape, anchor=buffer)
+        self.read(cluster, buffer, buffer.tensor.region)
+        self.clusters.append(cluster)
 
-    def read(self, draft: Draft, buffer: Buffer, region: Region) -> Read:
-        read = Read(draft, buffer, region)
-        draft.reads.append(read)
+    def read(self, cluster: Cluster, buffer: Buffer, region: Region) -> Read:
+        read = Read(cluster, buffer, region)
+        cluster.reads.append(read)
         self.readers[buffer].append(read)
         return read
 
     def views(self, buffer: Buffer) -> list[list[Read]]:
         """The reads of `buffer`, with those together that see the same element at the same time."""
-        views: dict[tuple[Draft, Region], list[Read]] = defaultdict(list)
+        views: dict[tuple[Cluster, Region], list[Read]] = defaultdict(list)
         for read in self.readers[buffer]:
-            views[read.draft, read.region.merged()].append(read)
-        fusable = buffer not in self.in_memory and all(draft.scope is buffer.scope for draft, _ in views)
+            views[read.cluster, read.region.merged()].append(read)
+        fusable = buffer not in self.in_memory and all(cluster.scope is buffer.scope for cluster, _ in views)
         return list(views.values()) if fusable else []
 
+    def is_full(self, cluster: Cluster) -> bool:
+        if not self.most_buffers <= len(cluster.reads) <= _MAX_READS:
+            return len(cluster.reads) > _MAX_READS
+        loaded = {read.buffer for read in cluster.reads if read.operands is None}
+        return sum(buffer.size != 1 or not buffer.constant for buffer in loaded) >= self.most_buffers
+
     def join(self, buffer: Map | p.Reduce) -> bool:
-        """Moves the computation of `buffer` into the drafts that read it, if all of them can take it."""
+        """Moves the computation of `buffer` into the clusters that read it, if all of them can take it."""
         views = self.views(buffer)
         if not views or (len(views) > 1 and not _widens(buffer)):
             return False
         if isinstance(buffer, p.Reduce):
             return self.join_reduction(buffer, views[0])
-        shapes = {reads[0].draft: reads[0].draft.shape for reads in views}
+        shapes = {reads[0].cluster: reads[0].cluster.shape for reads in views}
         plans = []
         for reads in views:
-            draft, view = reads[0].draft, reads[0].region
-            if len(draft.reads) > _MAX_READS or not (_widens(buffer) or _wastes_nothing(view, buffer)):
+            cluster, view = reads[0].cluster, reads[0].region
+            if self.is_full(cluster) or not (_widens(buffer) or _wastes_nothing(view, buffer)):
                 return False
-            own = draft.is_only(buffer)
+            own = cluster.is_only(buffer)
             regions = [x.region if own else compose(view, x.region) for x in buffer.operands]
             composed = [region for region in regions if region is not None]
-            shape = common_shape(composed, shapes[draft]) if len(composed) == len(regions) else None
+            shape = common_shape(composed, shapes[cluster]) if len(composed) == len(regions) else None
             if shape is None and not own:
                 return False
-            shapes[draft] = buffer.shape if shape is None else shape
+            shapes[cluster] = buffer.shape if shape is None else shape
             plans.append((reads, composed))
         for reads, composed in plans:
-            reads[0].draft.shape = shapes[reads[0].draft]
+            reads[0].cluster.shape = shapes[reads[0].cluster]
             self.expand(reads, composed)
         return True
 
     def join_reduction(self, reduce: p.Reduce, reads: list[Read]) -> bool:
-        """A draft can reduce if it has one element for each row, or if it spreads the result back over the rows."""
-        draft, view, source = reads[0].draft, reads[0].region, reduce.operands[0]
+        """A cluster can reduce if it has one element for each row, or if it spreads the result back over the rows."""
+        cluster, view, source = reads[0].cluster, reads[0].region, reduce.operands[0]
         length = product(source.shape[len(reduce.shape) :])
-        if draft.inner is None and view.is_whole(reduce.size):
-            shape = common_shape([source.region], (*draft.shape, length))
-            if shape is None and not draft.is_only(reduce):
+        if cluster.inner is None and view.is_whole(reduce.size):
+            shape = common_shape([source.region], (*cluster.shape, length))
+            if shape is None and not cluster.is_only(reduce):
                 return False
-            for read in draft.reads:
+            for read in cluster.reads:
                 read.region = Region.of([*read.region.axes, (length, 0)], read.region.offset)
-            draft.write = Region.of([*draft.write.axes, (length, 0)], draft.write.offset)
+            cluster.write = Region.of([*cluster.write.axes, (length, 0)], cluster.write.offset)
         else:
             by_row = Region.of([(reduce.size, 1), (length, 0)])
             lone = reduce.size == 1 and hint(length) > _HUGE_ROW
-            if lone or draft.inner not in (None, length) or view.merged() != by_row.merged():
+            if lone or cluster.inner not in (None, length) or view.merged() != by_row.merged():
                 return False
-            shape = common_shape([source.region, by_row], draft.shape)
-            if shape is None or len(draft.reads) > _MAX_READS:
+            shape = common_shape([source.region, by_row], cluster.shape)
+            if shape is None or self.is_full(cluster):
                 return False
-        draft.shape, draft.inner = source.shape if shape is None else shape, length
+        cluster.shape, cluster.inner = source.shape if shape is None else shape, length
         self.expand(reads, [source.region])
         return True
 
     def expand(self, reads: list[Read], regions: Sequence[Region]) -> None:
         """Replaces reads of a buffer with reads of its operands, through `regions`."""
-        draft, buffer = reads[0].draft, reads[0].buffer
-        operands = [self.read(draft, x.buffer, region) for x, region in zip(buffer.operands, regions, strict=True)]
+        cluster, buffer = reads[0].cluster, reads[0].buffer
+        operands = [self.read(cluster, x.buffer, region) for x, region in zip(buffer.operands, regions, strict=True)]
         for read in reads:
             read.operands = operands
         if isinstance(buffer, Map) and buffer.op == "gather":
             self.in_memory.add(buffer.operands[0].buffer)
-        if draft.reads[0] in reads and not isinstance(draft.target, p.Slot):
-            draft.position = self.positions[buffer]  # a part of a concat is written as soon as it can be
+        if cluster.reads[0] in reads and not isinstance(cluster.target, p.Slot):
+            cluster.position = self.positions[buffer]  # a part of a concat is written as soon as it can be
 
     def attach(self, anchor: Anchor) -> bool:
-        """Makes the one draft that reads `anchor` its epilogue, iterating in the anchor's order."""
+        """Makes the one cluster that reads `anchor` its epilogue, iterating in the anchor's order."""
         views = self.views(anchor)
-        if len(views) != 1 or (draft := views[0][0].draft).anchor or draft.inner is not None:
+        if len(views) != 1 or (cluster := views[0][0].cluster).anchor or cluster.inner is not None:
             return False
         back = views[0][0].region.inverse(anchor.size)
-        leaves = [read for read in draft.reads if read.operands is None]
-        moved = [back and compose(back, region) for region in (draft.write, *(read.region for read in leaves))]
+        leaves = [read for read in cluster.reads if read.operands is None]
+        moved = [back and compose(back, region) for region in (cluster.write, *(read.region for read in leaves))]
         regions = [region for region in moved if region is not None]
         columns = anchor.shape[-1]
         shape = common_shape(regions, (product(anchor.shape[:-1]), columns)) if len(regions) == len(moved) else None
@@ -209,13 +219,15 @@ class _Fuser:
             shape = (*shape, 1)
         if shape is None or shape[-1] != columns:
             return False
-        draft.anchor, draft.shape, draft.write = anchor, shape if len(shape) > 1 else (1, *shape), regions[0]
+        cluster.anchor, cluster.shape, cluster.write = anchor, shape if len(shape) > 1 else (1, *shape), regions[0]
         for read, region in zip(leaves, regions[1:], strict=True):
             read.region = region
         return True
 
     def steps(self) -> list[Step]:
-        timeline: list[tuple[int, Scope | None, Step]] = [(d.position, d.scope, _finish(d)) for d in self.drafts[::-1]]
+        timeline: list[tuple[int, Scope | None, Step]] = [
+            (d.position, d.scope, _finish(d)) for d in self.clusters[::-1]
+        ]
         blocks: dict[Scope | None, list[Step]] = defaultdict(list)
         for buffer in self.order:
             if isinstance(buffer, p.Branch | p.Loop):
@@ -243,15 +255,15 @@ def _wastes_nothing(view: Region, buffer: Buffer) -> bool:
     return all(stride != 0 for _, stride in axes) and hint(product(size for size, _ in axes)) <= hint(buffer.size)
 
 
-def _finish(draft: Draft) -> Group:
-    """Writes the draft's tree of reads as a formula, with every region in the draft's final shape."""
-    shape, formula = draft.shape or (1,), Formula()
-    members: dict[Buffer, None] = {draft.anchor: None} if draft.anchor else {}
+def _finish(cluster: Cluster) -> Group:
+    """Writes the cluster's tree of reads as a formula, with every region in the cluster's final shape."""
+    shape, formula = cluster.shape or (1,), Formula()
+    members: dict[Buffer, None] = {cluster.anchor: None} if cluster.anchor else {}
     done: dict[object, int] = {}
 
     def arranged(buffer: Buffer, region: Region) -> Tensor:
         reshaped = region.reshaped(shape)
-        assert reshaped is not None, "a draft's shape refines all its regions"
+        assert reshaped is not None, "a cluster's shape refines all its regions"
         return Tensor(buffer, reshaped)
 
     def express(read: Read) -> int:
@@ -260,7 +272,7 @@ def _finish(draft: Draft) -> Group:
         if key in done:
             return done[key]
         if operands is None:
-            anchored = buffer is draft.anchor
+            anchored = buffer is cluster.anchor
             done[key] = (
                 formula.add(Term("anchor", buffer.dtype)) if anchored else formula.read(arranged(buffer, read.region))
             )
@@ -276,9 +288,9 @@ def _finish(draft: Draft) -> Group:
         members[buffer] = None
         return done[key]
 
-    express(draft.reads[0])
-    inner = next((n for n in range(1, len(shape) + 1) if product(shape[-n:]) == draft.inner), 0)
-    assert bool(inner) == (draft.inner is not None), "a row is a whole number of axes"
-    origins = list(dict.fromkeys(buffer.origin for buffer in members or [draft.target] if buffer.origin))
+    express(cluster.reads[0])
+    inner = next((n for n in range(1, len(shape) + 1) if product(shape[-n:]) == cluster.inner), 0)
+    assert bool(inner) == (cluster.inner is not None), "a row is a whole number of axes"
+    origins = list(dict.fromkeys(buffer.origin for buffer in members or [cluster.target] if buffer.origin))
     flops = total(buffer.flops for buffer in members)
-    return Group(draft.anchor, formula, arranged(draft.target, draft.write), inner, flops, origins)
+    return Group(cluster.anchor, formula, arranged(cluster.target, cluster.write), inner, flops, origins)

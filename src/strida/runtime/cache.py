@@ -114,6 +114,25 @@ def write_record(path: Path, content: bytes) -> None:
     write(path, [hashlib.sha256(content).digest(), content])
 
 
+class Binaries:
+    """A GPU's compiled kernels. All models share them, so they lie in one entry for the device."""
+
+    def __init__(self, device: str) -> None:
+        self.path = entry_path(_name(device))
+
+    def get(self, key: str) -> bytes | None:
+        with contextlib.suppress(OSError):
+            os.utime(self.path)
+        return read_record(self.path / _name(key))
+
+    def put(self, key: str, binary: bytes) -> None:
+        write_record(self.path / _name(key), binary)
+
+
+def _name(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
 def read_record(path: Path) -> bytes | None:
     """The content, or None if the file is missing or damaged."""
     with contextlib.suppress(OSError):

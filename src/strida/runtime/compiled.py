@@ -6,7 +6,8 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from strida.backends.interface import Backend, Run, StoringBackend
+from strida.backends.interface import Backend, Run, SharingBackend, StoringBackend
+from strida.backends.placement import PlacedBackend
 from strida.formats.files import ModelFile
 from strida.ir.dtypes import Array
 from strida.ir.graph import Graph
@@ -28,6 +29,8 @@ class Compiled:
         self, source: Graph | ModelFile, backend: Backend, outputs: Sequence[str] | None, signature: str | None = None
     ) -> None:
         self.backend, self.store = backend, None
+        home = backend.backends[backend.home] if isinstance(backend, PlacedBackend) else backend
+        self.sharing = home if isinstance(home, SharingBackend) else None
         self._source, self._options = source, (None if outputs is None else list(outputs), signature)
         self._graph: Graph | None = None
         self._reading = Lock()

@@ -2,18 +2,65 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from typing import SupportsIndex
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, SupportsIndex
 
 from strida.backends.interface import Backend
+from strida.backends.placement import PlacedBackend
 from strida.errors import DeviceError, InputError
+from strida.runtime import cache
+from strida.runtime.locks import Lock
 
-DEVICES = ("cpu", "reference", "auto", "cuda", "opencl", "vulkan", "metal")
+if TYPE_CHECKING:
+    from strida.backends.gpu.device import Device
+
+GPUS = ("cuda", "metal", "vulkan", "opencl")  # in the order in which "auto" tries them
+DEVICES = ("cpu", "reference", "auto", *GPUS)
 PRECISIONS = ("fp32", "fp16", "bf16")
+
+_opening = Lock()
 
 
 def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def open_gpu(name: str) -> Device:
+    """A process opens each at most once. If there is none, the DeviceError says what to install."""
+    try:
+        with _opening:
+            device = _opened(name)
+    except ImportError as error:
+        raise DeviceError(f"the {name} back end is not installed ({error}); pip install 'strida[{name}]'") from error
+    device.check_process()
+    return device
+
+
+@functools.cache
+def _opened(name: str) -> Device:
+    if name == "cuda":
+        from strida.backends.gpu.cuda import CudaDevice
+
+        return CudaDevice()
+    if name == "opencl":
+        from strida.backends.gpu.opencl import OpenClDevice
+
+        return OpenClDevice()
+    from strida.backends.gpu.webgpu import WebGpuDevice
+
+    return WebGpuDevice(name.capitalize())
+
+
+def best_device() -> str:
+    """A driver that only imitates a GPU on the processor is slower than Strida's own code for it."""
+    for name in GPUS:
+        with suppress(DeviceError):
+            if not open_gpu(name).is_software:
+                return name
+    return "cpu"
 
 
 class Runtime:
@@ -24,11 +71,11 @@ class Runtime:
             raise InputError(f"there is no device {device!r}; choose from {', '.join(DEVICES)}")
         if threads is not None and (not isinstance(threads, SupportsIndex) or threads < 1):
             raise InputError(f"threads must be a whole number from 1 up, not {threads!r}")
-        if device not in ("cpu", "reference", "auto"):
-            raise DeviceError(f"this version of Strida has no {device} back end; use device='cpu'")
-        self.device = "cpu" if device == "auto" else device
+        self.device = best_device() if device == "auto" else device
         self.threads = int(threads or available_cores())
-        if self.device == "cpu":
+        if self.device in GPUS:
+            open_gpu(self.device)
+        if self.device != "reference":
             from strida.backends.cpu.pool import Pool
 
             # More threads than cores could only take turns.
@@ -37,7 +84,7 @@ class Runtime:
     def __repr__(self) -> str:
         return f"Runtime(device={self.device!r}, threads={self.threads})"
 
-    def _backend(self, precision: str) -> Backend:
+    def _backend(self, precision: str, pins: Mapping[str, str] | None = None) -> Backend:
         """A back end for one model. It holds that model's packed weights."""
         if precision not in PRECISIONS:
             raise InputError(f"there is no precision {precision!r}; choose from {', '.join(PRECISIONS)}")
@@ -45,6 +92,17 @@ class Runtime:
             from strida.backends.reference import ReferenceBackend
 
             return ReferenceBackend()
-        from strida.backends.cpu.backend import CpuBackend
+        pins = dict(pins or {})
+        backends = {name: self._backend_on(name, precision) for name in {"cpu", self.device, *pins.values()}}
+        return backends["cpu"] if len(backends) == 1 else PlacedBackend(self.device, backends, pins)
 
-        return CpuBackend(self._pool, precision)
+    def _backend_on(self, name: str, precision: str) -> Backend:
+        if name == "cpu":
+            from strida.backends.cpu.backend import CpuBackend
+
+            return CpuBackend(self._pool, precision)
+        from strida.backends.gpu.backend import CudaBackend, GpuBackend
+
+        device = open_gpu(name)
+        binaries = cache.Binaries(device.description) if cache.limit() else None
+        return (CudaBackend if name == "cuda" else GpuBackend)(device, precision, binaries)

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from strida.backends.interface import Backend, Program, Run
+from strida.backends.interface import Backend, DeviceArray, Program, Run
+from strida.backends.placement import PlacedProgram
 from strida.errors import ModelError
 from strida.ir.graph import Graph, TensorInfo
 from strida.ir.invariants import without_carried_invariants
@@ -74,7 +75,8 @@ class Executor:
     def programs(self) -> Iterator[Program]:
         """Everything compiled so far, subgraphs included."""
         for segment in list(self.segments.values()):
-            yield from (plan.program for plan in segment.plans if plan.program)
+            for program in (plan.program for plan in segment.plans if plan.program):
+                yield from program.programs if isinstance(program, PlacedProgram) else [program]
         for inner in list(self.inner.values()):
             yield from inner.programs()
 
@@ -93,6 +95,7 @@ class Executor:
     def _host_step(self, index: int, values: dict[str, Any], run: Run) -> None:
         node = self.outline.graph.nodes[index]
         inputs = [self.fetch(name, values, run) if name else None for name in node.inputs]
+        inputs = [np.asarray(x) if isinstance(x, DeviceArray) else x for x in inputs]
         run.host_steps += 1
 
         def call(attribute: str, arguments: Sequence[Any]) -> list[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from strida.backends.interface import DeviceArray
 from strida.errors import InputError
 from strida.ir.dtypes import STRING, Array, DType, is_float, is_integer
 from strida.ir.graph import TensorInfo
@@ -25,9 +26,8 @@ def nearest(name: str, names: Iterable[str]) -> str:
     return f"; the nearest are {', '.join(map(repr, close))}" if close else ""
 
 
-def prepare(infos: Sequence[TensorInfo], feeds: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(feeds, Mapping):
-        raise InputError(f"run takes a dict from input names to arrays, not a {type(feeds).__name__}")
+def prepare(infos: Sequence[TensorInfo], feeds: Mapping[str, Any], on_device: bool = False) -> dict[str, Any]:
+    """With `on_device`, a DeviceArray that needs no conversion stays as it is."""
     names = [info.name for info in infos]
     for name in feeds:
         if name not in names:
@@ -40,7 +40,12 @@ def prepare(infos: Sequence[TensorInfo], feeds: Mapping[str, Any]) -> dict[str, 
         if value is None and info.kind.startswith("optional"):
             values[info.name] = None
         elif not info.kind.endswith("sequence"):
-            values[info.name] = as_array(info, value)
+            as_it_is = (
+                on_device
+                and isinstance(value, DeviceArray)
+                and value.dtype == (value.dtype if info.dtype is None else info.dtype)
+            )
+            values[info.name] = value if as_it_is and _fits(info, value.shape) else as_array(info, value)
         elif isinstance(value, list | tuple):
             values[info.name] = [as_array(TensorInfo(info.name, info.dtype), item) for item in value]
         else:
@@ -55,15 +60,12 @@ def as_array(info: TensorInfo, value: Any, role: str = "input") -> Array:
         return InputError(f"the {role} {info.name!r} {what}; expected {describe(info)}")
 
     try:
-        foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+        foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray | DeviceArray)
         array = np.from_dlpack(value) if foreign else np.asarray(value)
     except (ValueError, TypeError, BufferError, RuntimeError) as error:
         raise refuse(f"is not an array ({error})") from error
     came = f"is {array.dtype} {list(array.shape)}"
-    if info.shape is not None and (
-        array.ndim != len(info.shape)
-        or any(isinstance(size, int) and size != actual for size, actual in zip(info.shape, array.shape, strict=True))
-    ):
+    if not _fits(info, array.shape):
         raise refuse(came)
     dtype = array.dtype.newbyteorder("=") if info.dtype is None else info.dtype
     if array.size and not _converts(array.dtype, dtype):
@@ -73,6 +75,13 @@ def as_array(info: TensorInfo, value: Any, role: str = "input") -> Array:
         if array.dtype != dtype and is_integer(array.dtype) and not _same_integers(array, converted):
             raise refuse(f"{came}, with values that {dtype} cannot hold")
     return converted
+
+
+def _fits(info: TensorInfo, shape: Sequence[int]) -> bool:
+    return info.shape is None or (
+        len(shape) == len(info.shape)
+        and all(size == actual or not isinstance(size, int) for size, actual in zip(info.shape, shape, strict=True))
+    )
 
 
 def _converts(source: DType, target: DType) -> bool:

@@ -15,6 +15,7 @@ import numpy as np
 
 from strida.backends.interface import Observer, Run, Switch
 from strida.errors import InputError, LimitError, ModelError
+from strida.ir.dtypes import STRING
 from strida.ir.graph import Graph, TensorInfo
 from strida.runtime.compiled import Compiled
 from strida.runtime.inputs import describe, prepare
@@ -76,13 +77,30 @@ class Model:
             results = launch([inputs[name] for name in names], run)
             outputs = {name: results[place] for name, place in places}
         else:
-            values = prepare(compiled.inputs, inputs)
+            if not isinstance(inputs, Mapping):
+                raise InputError(f"run takes a dict from input names to arrays, not a {type(inputs).__name__}")
+            inputs = self._borrowed(inputs, run)
+            values = prepare(compiled.inputs, inputs, run.stays_on_device)
             shapes = [getattr(value, "shape", None) for value in values.values()]
             results = (self._run_with_state if self._state else self._execute)(values, run, tracing)
             outputs = dict(zip(self._output_names, results, strict=False))
+            if run.stays_on_device:
+                outputs = {name: self._lent(x) for name, x in outputs.items()}
         run.resized, run.ended = last.shapes is not None and shapes != last.shapes, time.perf_counter()
         last.shapes, last.run = shapes, run
         return outputs
+
+    def _borrowed(self, inputs: Mapping[str, Any], run: Run) -> Mapping[str, Any]:
+        if (sharing := self._compiled.sharing) is None:
+            return inputs
+        borrowed = {name: x for name, value in inputs.items() if (x := sharing.borrow(value)) is not None}
+        run.stays_on_device = bool(borrowed)
+        return {**inputs, **borrowed}
+
+    def _lent(self, result: Any) -> Any:
+        assert self._compiled.sharing
+        is_tensor = isinstance(result, np.ndarray) and result.dtype != STRING
+        return self._compiled.sharing.lend(result) if is_tensor else result
 
     def _run_with_state(self, values: dict[str, Any], run: Run, tracing: bool) -> list[Any]:
         """Runs take turns, so that each sees the state that the one before it left."""
@@ -91,7 +109,7 @@ class Model:
             run.poll()
         try:
             results = self._execute(values | state._arrays, run, tracing)
-            state._arrays = dict(zip(state._arrays, results[len(self._output_names) :], strict=True))
+            state._arrays = dict(zip(state._arrays, map(np.asarray, results[len(self._output_names) :]), strict=True))
         finally:
             state._lock.release()
         return results
@@ -183,8 +201,8 @@ def _owned(results: Sequence[Any], taken: set[int]) -> list[Any]:
     for result in results:
         if isinstance(result, list):
             result = [np.array(item) for item in result]
-        elif result is not None and (result.base is not None or id(result) in taken):
-            result = result.copy()
+        elif result is not None and (getattr(result, "base", None) is not None or id(result) in taken):
+            result = np.array(result, order="C")
         taken.add(id(result))
         owned.append(result)
     return owned

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from strida.backends.interface import Program
+from strida.backends.interface import DeviceArray, Program
 from strida.ir.dtypes import DType
 from strida.ir.guards import Guard
 from strida.ir.sizes import Shape, Sym
@@ -44,6 +44,7 @@ class Pattern:
 
 def as_integers(array: Any) -> list[int]:
     """The elements of an array; those of floats as their bits, so that NaN matches itself."""
+    array = np.asarray(array)
     return list((array if array.dtype.kind in "iub" else array.view(f"u{array.itemsize}")).ravel().tolist())
 
 
@@ -63,7 +64,11 @@ class Plan:
         symbols: dict[str, int] = {}
         for pattern in self.inputs:
             array = values[pattern.name]
-            if not isinstance(array, np.ndarray) or array.dtype != pattern.dtype or array.ndim != len(pattern.shape):
+            if (
+                not isinstance(array, np.ndarray | DeviceArray)
+                or array.dtype != pattern.dtype
+                or array.ndim != len(pattern.shape)
+            ):
                 return None
             if not _bind(pattern.shape, array.shape, symbols, least=2):
                 return None

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from strida.backends.interface import Backend, Run
+from strida.backends.interface import Backend, DeviceArray, Run
 from strida.errors import LimitError
 from strida.ir import guards
 from strida.ir.dtypes import STRING, Array
@@ -74,7 +74,7 @@ class Planner:
     def _feed(self, name: str) -> Tensor:
         if name not in self.tensors:
             array = self.values[name]
-            if not isinstance(array, np.ndarray) or array.dtype == STRING:
+            if not isinstance(array, np.ndarray | DeviceArray) or array.dtype == STRING:
                 raise NeedsHost
             advice = self.advice.get(name)
             if advice is None or len(advice) != array.ndim:
@@ -97,10 +97,10 @@ class Planner:
         return self.symbols[key]
 
     def _read(self, buffer: Input) -> Array:
-        array, pattern = self.values[buffer.name], self.patterns[buffer]
+        array, pattern = np.asarray(self.values[buffer.name]), self.patterns[buffer]
         pattern.elements = tuple(as_integers(array))
         if array.dtype.kind != "i" or array.size > SMALL:
-            return np.asarray(array).ravel()
+            return array.ravel()
         number = list(self.patterns).index(buffer)
         # -1, 0 and 1 usually mean something special, and huge values stand for "to the end".
         pattern.elements = tuple(

@@ -42,11 +42,12 @@ class Summary:
 class PlanStep:
     """One kernel. Its shape is in the layout that the compiler chose, with open sizes as formulas."""
 
-    plan: int  # host steps and sizes that depend on data divide a model into several plans
+    plan: int  # host steps, sizes that depend on data and changes of device divide a model into several plans
     kernel: str
     shape: tuple[int | str, ...]
     nodes: tuple[str, ...]
     source: str
+    device: str = "cpu"
 
 
 def inspect(source: str | os.PathLike[str] | bytes) -> Summary:
@@ -71,7 +72,9 @@ def plan_of(model: Model, inputs: Mapping[str, Any] | None = None) -> list[PlanS
 
 def _steps(number: int, program: Program) -> list[PlanStep]:
     return [
-        PlanStep(number, s.kernel, tuple(n if isinstance(n, int) else str(n) for n in s.shape), s.origins, s.source)
+        PlanStep(
+            number, s.kernel, tuple(n if isinstance(n, int) else str(n) for n in s.shape), s.origins, s.source, s.device
+        )
         for s in program.steps
     ]
 

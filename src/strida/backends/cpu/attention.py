@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from strida.backends.cpu.kernel import Kernel
-from strida.backends.cpu.operands import contiguous_rows
-from strida.backends.cpu.point import Epilogue, Point
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.tile import Tile
+from strida.backends.operands import contiguous_rows
+from strida.backends.point import Epilogue, Point
 from strida.ir.sizes import Size, ceil_div, product
 from strida.ir.tensor import Tensor
 from strida.kernel import maths

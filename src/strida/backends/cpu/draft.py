@@ -12,16 +12,16 @@ from strida.backends.cpu.assembly import Assembly
 from strida.backends.cpu.kernel import Call, Kernel
 from strida.backends.cpu.select import select
 from strida.backends.cpu.target import Target
-from strida.backends.dataflow import Accesses, with_dataflow
+from strida.backends.dataflow import describe_groups
 from strida.backends.interface import StepInfo
 from strida.ir.dtypes import Array
 from strida.ir.primitives import Input, Scan, Scatter, Sort
-from strida.ir.sizes import total
 from strida.ir.tensor import IOTA, Buffer, Tensor, attributes
 from strida.kernel.llvm import Function, emit
+from strida.passes.attention import recognise
 from strida.passes.fusion import fuse
 from strida.passes.memory import plan_arena
-from strida.passes.schedule import Group, groups_in, storage_of
+from strida.passes.schedule import Group, groups_in
 from strida.passes.strips import split_into_strips
 
 # By the type of the anchor. Each writes a kernel and says what kind it made.
@@ -49,7 +49,7 @@ class Draft:
         written: Callable[[Function], None] = lambda function: None,
     ) -> None:
         self.inputs = inputs
-        for step in (*passes.REWRITES, split_into_strips, functools.partial(select, target=target)):
+        for step in (*passes.REWRITES, recognise, split_into_strips, functools.partial(select, target=target)):
             poll()
             outputs = step(outputs)
         self.steps, self.results = fuse(outputs)
@@ -70,8 +70,7 @@ class Draft:
         return assemble(self.steps, self.calls, [*self.inputs, *self.results], arena, lambda buffer: folded[buffer][0])
 
     def describe(self) -> list[StepInfo]:
-        infos = [_describe(group, call) for group, call in self.calls.items()]
-        return with_dataflow(infos, [_accesses(group) for group in self.calls])
+        return describe_groups({group: (x.function.name, x.function.text) for group, x in self.calls.items()}, "cpu")
 
 
 def _generate(group: Group, target: Target) -> Call:
@@ -102,15 +101,3 @@ def _address(x: Tensor) -> object:
 def _again(call: Call, first: Group, group: Group) -> Call:
     moved = {_address(old): new for old, new in zip(_tensors(first), _tensors(group), strict=True)}
     return call._replace(arguments=[moved[_address(x)] if isinstance(x, Tensor) else x for x in call.arguments])
-
-
-def _accesses(group: Group) -> Accesses:
-    *reads, write = (storage_of(x.buffer) for x in group.tensors)
-    return Accesses(reads, write)
-
-
-def _describe(group: Group, call: Call) -> StepInfo:
-    moved = total(x.unbroadcast().size * x.dtype.itemsize for x in group.tensors)
-    shape = group.anchor.shape if group.anchor else group.write.shape
-    function = call.function
-    return StepInfo(function.name, shape, tuple(group.origins), group.flops, moved, function.text)

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from strida.backends.cpu.kernel import Kernel
-from strida.backends.cpu.point import Epilogue
 from strida.backends.cpu.tile import Tile
 from strida.backends.cpu.unpacking import Unpacker
+from strida.backends.point import Epilogue
 from strida.ir.primitives import Window
 from strida.ir.sizes import Shape, Size, ceil_div, hint, product, round_up
 from strida.kernel.ir import Index, Value

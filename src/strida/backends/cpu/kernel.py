@@ -11,11 +11,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from strida.backends.cpu.target import Target
-from strida.ir.dtypes import ALIGNMENT
+from strida.backends.kernel import PlanKernel
+from strida.ir.dtypes import ALIGNMENT, DType
 from strida.ir.sizes import Size, product, round_up
 from strida.ir.tensor import Tensor
-from strida.kernel.elementwise import stored_type
-from strida.kernel.ir import F32, I32, I64, U8, U64, Builder, Index, Type, Value
+from strida.kernel.elementwise import cast, stored_type
+from strida.kernel.ir import F32, I32, I64, U8, Index, Type, Value
 from strida.kernel.llvm import Function
 
 
@@ -42,7 +43,7 @@ class Call(NamedTuple):
     scratch: Size  # bytes for each thread
 
 
-class Kernel(Builder):
+class Kernel(PlanKernel):
     def __init__(self, target: Target) -> None:
         super().__init__([I64.pointer, I64, I64, U8.pointer])
         self.target = target
@@ -74,6 +75,16 @@ class Kernel(Builder):
         with self.at_entry():
             return self.argument(bits).cast(I32 if type == F32 else I64).bitcast(type)
 
+    def convert(self, x: Value, source: DType, target: DType) -> Value:
+        return cast(x, source, target, self.target.converts_float16)
+
+    def fail(self, origin: str) -> None:
+        self.argument(FailureFlag(), I64.pointer).store(self.argument(Failure(origin)))
+
+    def gather(self, place: Value, distances: Value) -> Value:
+        assert place.type.element
+        return self.emit("gather", place.type.element.wide(distances.type.lanes), (place, distances))
+
     def scratch(self, type: Type, count: Size) -> Value:
         """Uninitialised memory of this thread's own."""
         start = self.scratch_bytes
@@ -98,32 +109,6 @@ class Kernel(Builder):
             stop = self.min(length, end - task.load() + start)
             task.store(task.load() + stop - start)
             yield outer, self.value(start), stop
-
-    def unravel(self, position: Index, sizes: Sequence[Size]) -> list[Index]:
-        """The index along each axis of the element at `position`."""
-        indices: list[Index] = []
-        for axis in range(len(sizes) - 1, -1, -1):
-            if sizes[axis] == 1:
-                indices.append(0)
-            elif all(size == 1 for size in sizes[:axis]):
-                indices.append(position)
-            else:
-                size = self.argument(sizes[axis])
-                rest = (self.value(position).cast(U64) // size.cast(U64)).cast(I64)
-                indices.append(position - rest * size)
-                position = rest
-        return indices[::-1]
-
-    def within(self, index: Value, size: Size) -> Value:
-        """Whether 0 <= index < size, in one comparison."""
-        return index.cast(U64) < self.argument(size, U64)
-
-    def offset(self, indices: Sequence[Index], strides: Sequence[Size]) -> Index:
-        result: Index = 0
-        for index, stride in zip(indices, strides, strict=True):
-            if stride != 0 and not (isinstance(index, int) and index == 0):
-                result = result + index * self.size(stride)
-        return result
 
     def vectors(self, start: Index, stop: Index, length: Size, widths: Sequence[int]) -> Iterator[tuple[Index, int]]:
         """Covers part of an axis of `length` elements with (index, width) pieces, the widest first.

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from strida.backends.cpu.kernel import Kernel
-from strida.backends.cpu.point import Point, fold_lanes
+from strida.backends.point import Point, fold_lanes
 from strida.ir.build import identity_of
 from strida.ir.sizes import Size, ceil_div, hint, product
 from strida.ir.tensor import Tensor

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from strida.backends.cpu.gemm import Gemm
-from strida.backends.cpu.operands import contiguous_rows, extended, padded_for, panels, windows
 from strida.backends.cpu.tile import Tile
+from strida.backends.operands import contiguous_rows, extended, merged_axes, padded_for, stays_inside, windows
 from strida.ir import build
 from strida.ir.dtypes import INT8, INT16, INT32, UINT8, named
-from strida.ir.guards import at_most
 from strida.ir.primitives import Conv, MatMul, Window
-from strida.ir.regions import Region
-from strida.ir.sizes import Shape, Size, ceil_div, hint, product
+from strida.ir.sizes import Shape, ceil_div, hint, product
 from strida.ir.tensor import Tensor
 from strida.passes.contractions import is_compressed
 from strida.passes.formula import Formula, Term, unpacking
@@ -27,7 +23,7 @@ def matmul(op: MatMul, tile: Tile) -> Tensor:
     right = right.view(right.region.axes[:batched] + right.region.axes[-2:])
     left, shift = _as_multiplied(left, tile)
     left = contiguous_rows(left, tile.packing)
-    rows = _merged(left.region.axes[batched:-1])
+    rows = merged_axes(left.region.axes[batched:-1])
     left = left.view([*left.region.axes[:batched], *rows, left.region.axes[-1]])
     unpack, weights = _weights(right, tile)
     layout = op.shape[:batched], tuple(size for size, _ in rows), None, False, unpack
@@ -49,9 +45,9 @@ def convolve(op: Conv, tile: Tile) -> Tensor:
     window: Window | None = op.window
     if hint(depth) < _FEW_CHANNELS and not batch:  # with explicit padding, a whole row of taps is one run
         left, window = padded_for(left, op.window, rows[1:], fill), None
-    if window is None or _stays_inside(op):
+    if window is None or stays_inside(op):
         axes = windows(left, op.window, rows[1:]).region.axes
-        row_axes, taps = _merged(axes[len(batch) : len(batch + rows)]), _merged(axes[len(batch + rows) :])
+        row_axes, taps = merged_axes(axes[len(batch) : len(batch + rows)]), merged_axes(axes[len(batch + rows) :])
         left = left.view(axes[: len(batch)] + row_axes + taps + [(1, 0)] * (taps[-1][1] != 1))
         rows, window = tuple(size for size, _ in row_axes), None
 
@@ -66,16 +62,17 @@ def convolve(op: Conv, tile: Tile) -> Tensor:
     )
 
 
-def _merged(axes: Sequence[tuple[Size, Size]]) -> list[tuple[Size, Size]]:
-    return Region.of(axes).merged().axes or [(1, 0)]
-
-
-def _stays_inside(op: Conv) -> bool:
-    axes = zip(op.operands[0].shape[1:-1], op.shape[1:-1], *op.window, strict=True)
-    return all(
-        before == 0 and at_most((count - 1) * stride + (taps - 1) * gap + 1, size)
-        for size, count, taps, stride, gap, before in axes
-    )
+def panels(right: Tensor, tile: Tile) -> Tensor:
+    """[..., depth, columns] as [..., panels, depth * tile.columns], in the order in which a tile reads it."""
+    batch = right.shape[:-2]
+    axes = right.region.axes
+    right = right.view([(1 if stride == 0 else size, stride) for size, stride in axes[:-2]] + axes[-2:])
+    right = extended(extended(right, -2, tile.packing), -1, tile.columns)
+    *lead, depth, columns = right.shape
+    split = right.reshape((*lead, depth // tile.packing, tile.packing, columns // tile.columns, tile.columns))
+    packed = split.transpose([*range(len(lead)), -2, -4, -1, -3]).copy()
+    shape = (columns // tile.columns, depth * tile.columns)
+    return packed.reshape((*lead, *shape)).broadcast((*batch, *shape))
 
 
 def _as_multiplied(left: Tensor, tile: Tile) -> tuple[Tensor, int]:

@@ -11,10 +11,18 @@ from dataclasses import replace
 from typing import TypeVar
 
 from strida.backends.cpu import attention, products, winograd
-from strida.backends.cpu.operands import as_two_dimensional, contiguous_rows, in_memory, padded_for, windows
 from strida.backends.cpu.stencil import Stencil
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.tile import Product, Tile
+from strida.backends.operands import (
+    as_two_dimensional,
+    channel_per_output,
+    contiguous_rows,
+    in_memory,
+    padded_for,
+    product_as_reduction,
+    windows,
+)
 from strida.errors import UnsupportedError
 from strida.ir import build
 from strida.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT8, INT32, UINT8
@@ -85,15 +93,13 @@ def _matmul(op: MatMul, target: Target) -> Tensor:
     worth_packing = right.unbroadcast().is_constant or (tile and hint(reuse) > tile.rows // 2)
     if tile and worth_packing and op.shape[-1] != 1:
         return _summed([products.matmul(part, tile) for part in _split_depth(op, tile)])
-    terms = left.cast(op.dtype).unsqueeze(-2) * right.cast(op.dtype).move_axis(-1, -2).unsqueeze(-3)
-    return build.reduce("add", terms, [-1], keep=False)
+    return product_as_reduction(left, right, op.dtype)
 
 
 def _conv(op: Conv, target: Target) -> Tensor:
     image, weights, fill = op.operands
     if weights.shape[-2] == 1 and op.groups > 1 and _fits_stencil(op.window):
-        copies = op.shape[-1] // op.groups  # each channel feeds this many outputs
-        image = image.unsqueeze(-1).broadcast((*image.shape, copies)).reshape((*image.shape[:-1], op.shape[-1]))
+        image = channel_per_output(op)
         return _stencil(op, "dot", image, fill, (weights.cast(INT32) & 0xFFFF if op.dtype == INT32 else weights).copy())
     tile = _tile(op, op.shape[-1] // op.groups, target)
     if tile is None:

@@ -6,8 +6,8 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from strida.backends.cpu.kernel import Kernel
-from strida.backends.cpu.point import Epilogue
 from strida.backends.cpu.tile import dot, pinned
+from strida.backends.point import Epilogue
 from strida.ir.build import identity_of
 from strida.ir.primitives import Window
 from strida.ir.sizes import Size, ceil_div, hint

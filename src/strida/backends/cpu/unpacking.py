@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from strida.backends.cpu.kernel import Kernel
-from strida.backends.cpu.point import Point
 from strida.backends.cpu.tile import Tile
+from strida.backends.point import Point
 from strida.ir.sizes import product
 from strida.kernel.ir import Index, Value
 from strida.passes.formula import Formula

@@ -15,9 +15,10 @@ import numpy as np
 
 from strida.backends.cpu.cook_toom import Transform, transform
 from strida.backends.cpu.kernel import Kernel
-from strida.backends.cpu.operands import as_two_dimensional, contiguous_rows, panels
-from strida.backends.cpu.point import Epilogue
+from strida.backends.cpu.products import panels
 from strida.backends.cpu.tile import Tile
+from strida.backends.operands import as_two_dimensional, contiguous_rows
+from strida.backends.point import Epilogue
 from strida.ir import build
 from strida.ir.dtypes import FLOAT32
 from strida.ir.primitives import Conv, Window

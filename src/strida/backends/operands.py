@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from strida.backends.cpu.tile import Tile
 from strida.ir import build, guards
-from strida.ir.primitives import Window
+from strida.ir.dtypes import DType
+from strida.ir.primitives import Conv, Sliding, Window
+from strida.ir.regions import Region
 from strida.ir.sizes import Shape, Size, round_up
 from strida.ir.tensor import Iota, Operand, Tensor
 
@@ -33,19 +34,6 @@ def contiguous_rows(x: Tensor, multiple: int = 1, fill: Operand = 0) -> Tensor:
     return x if x.shape[-1] == 1 or x.region.strides[-1] == 1 else x.copy()
 
 
-def panels(right: Tensor, tile: Tile) -> Tensor:
-    """[..., depth, columns] as [..., panels, depth * tile.columns], in the order in which a tile reads it."""
-    batch = right.shape[:-2]
-    axes = right.region.axes
-    right = right.view([(1 if stride == 0 else size, stride) for size, stride in axes[:-2]] + axes[-2:])
-    right = extended(extended(right, -2, tile.packing), -1, tile.columns)
-    *lead, depth, columns = right.shape
-    split = right.reshape((*lead, depth // tile.packing, tile.packing, columns // tile.columns, tile.columns))
-    packed = split.transpose([*range(len(lead)), -2, -4, -1, -3]).copy()
-    shape = (columns // tile.columns, depth * tile.columns)
-    return packed.reshape((*lead, *shape)).broadcast((*batch, *shape))
-
-
 def as_two_dimensional(image: Tensor, window: Window, shape: Shape) -> tuple[Tensor, Window, Shape]:
     """A one-dimensional image, its window and the shape of its result, each given a height of 1."""
     if len(window.kernel) == 2:
@@ -69,6 +57,33 @@ def padded_for(image: Tensor, window: Window, sizes: Sequence[Size], fill: Tenso
             max(excess, 0) if isinstance(excess, int) else generous if guards.at_most(excess, generous) else excess
         )
     return contiguous_rows(build.pad(image, before, after, fill))
+
+
+def merged_axes(axes: Sequence[tuple[Size, Size]]) -> list[tuple[Size, Size]]:
+    """As few (size, stride) pairs as visit the same places, but at least one."""
+    return Region.of(axes).merged().axes or [(1, 0)]
+
+
+def stays_inside(op: Sliding) -> bool:
+    """Whether no window reaches into the padding."""
+    axes = zip(op.operands[0].shape[1:-1], op.shape[1:-1], *op.window, strict=True)
+    return all(
+        before == 0 and guards.at_most((count - 1) * stride + (taps - 1) * gap + 1, size)
+        for size, count, taps, stride, gap, before in axes
+    )
+
+
+def product_as_reduction(left: Tensor, right: Tensor, dtype: DType) -> Tensor:
+    """A matmul without tiles, for when too little would be reused."""
+    terms = left.cast(dtype).unsqueeze(-2) * right.cast(dtype).move_axis(-1, -2).unsqueeze(-3)
+    return build.reduce("add", terms, [-1], keep=False)
+
+
+def channel_per_output(op: Conv) -> Tensor:
+    """A depthwise convolution's image, with each channel repeated for all the outputs that it feeds."""
+    image = op.operands[0]
+    repeated = image.unsqueeze(-1).broadcast((*image.shape, op.shape[-1] // op.groups))
+    return repeated.reshape((*image.shape[:-1], op.shape[-1]))
 
 
 def windows(image: Tensor, window: Window, sizes: Sequence[Size]) -> Tensor:

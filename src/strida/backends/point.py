@@ -6,7 +6,7 @@ import copy
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-from strida.backends.cpu.kernel import Failure, FailureFlag, Kernel
+from strida.backends.kernel import PlanKernel
 from strida.ir.dtypes import ALIGNMENT
 from strida.ir.sizes import Size
 from strida.ir.tensor import Iota, Tensor
@@ -18,12 +18,14 @@ from strida.passes.formula import Formula, Term
 class Point:
     """A position along some of the axes. `moved` goes deeper; along one axis it can cover a vector of elements."""
 
-    def __init__(self, k: Kernel, formula: Formula, rank: int, write: Tensor | None = None, inner: int = 0) -> None:
+    def __init__(self, k: PlanKernel, formula: Formula, rank: int, write: Tensor | None = None, inner: int = 0) -> None:
         self.k, self.terms = k, formula.terms
         self.tensors = formula.reads if write is None else [*formula.reads, write]
         self.root = len(self.terms) - 1
         # An iota has no memory: its place is its value.
-        self.places = [k.argument(x.region.offset) if _is_iota(x) else k.address(x) for x in self.tensors]
+        self.places = [
+            k.value(k.size(x.region.offset), I64).cast(I64) if _is_iota(x) else k.address(x) for x in self.tensors
+        ]
         self.axis, self.width = -1, 1
         self.values: dict[int, Value] = {}
         self.special: Callable[[Point, int], Value | None] = lambda point, term: None  # reductions and kept terms
@@ -50,8 +52,14 @@ class Point:
         for axis, index in indices.items():
             for number, x in enumerate(self.tensors):
                 if x.region.strides[axis] != 0 and not (isinstance(index, int) and index == 0):
-                    point.places[number] += index * self.stride(number, axis)
+                    point.places[number] += self._distance(number, axis, index)
         return point
+
+    def _distance(self, tensor: int, axis: int, index: Index) -> Index:
+        stride = self.stride(tensor, axis)
+        if _is_iota(self.tensors[tensor]):  # its values may be far larger than any address
+            index, stride = (x.cast(I64) if isinstance(x, Value) else x for x in (index, stride))
+        return index * stride
 
     def widened(self, axis: int, index: Index, width: int) -> Point:
         """At `width` neighbouring elements along `axis`."""
@@ -96,9 +104,12 @@ class Point:
 
     def finish(self, anchor: Value | None = None) -> None:
         """Evaluates the formula, given the anchor's value here, and stores the result."""
-        value = elementwise.to_stored(self.result(anchor)).splat(self.width)
+        self.store(self.result(anchor))
+
+    def store(self, result: Value) -> None:
+        value = elementwise.to_stored(result).splat(self.width)
         place, step = self.places[-1], self._step(len(self.tensors) - 1)
-        if self.width == 1 or (isinstance(step, int) and step == 1):
+        if self.width == 1 or self.k.moves_whole(self.tensors[-1], self.axis, self.width):
             place.store(value)
         else:
             for lane in range(self.width):
@@ -126,7 +137,7 @@ class Point:
             case "load" | "gather":
                 return elementwise.from_stored(self._read(term.detail, *args), term.dtype)
             case "cast":
-                return elementwise.cast(args[0], self.terms[term.args[0]].dtype, term.dtype, k.target.converts_float16)
+                return k.convert(args[0], self.terms[term.args[0]].dtype, term.dtype)
             case "bitcast":
                 stored = elementwise.to_stored(args[0]).bitcast(elementwise.stored_type(term.dtype))
                 return elementwise.from_stored(stored, term.dtype)
@@ -136,7 +147,7 @@ class Point:
                 bound = self.terms[term.args[1]]
                 is_number = bound.op == "number" and not math.isnan(bound.detail)
                 return elementwise.combine(term.op, args[0], args[1], is_number)
-        return elementwise.apply(term.op, args)
+        return k.apply(term.op, args)
 
     def _multiply_add(self, term: Term) -> Value | None:
         """`a * constant + c` in one step. A product of two computed values is left alone: `x*y - x*y` must be 0."""
@@ -156,21 +167,21 @@ class Point:
         return 0 if self.width == 1 else self.stride(tensor, self.axis)
 
     def _read(self, tensor: int, shift: Value | None = None) -> Value:
-        k, place, step = self.k, self.places[tensor], self._step(tensor)
+        k, x, place, step = self.k, self.tensors[tensor], self.places[tensor], self._step(tensor)
         width = 1 if isinstance(step, int) and step == 0 else self.width
+        type = I64 if _is_iota(x) else k.index_type
+        shift = None if shift is None else shift.cast(type)
         spread = shift if shift is not None and shift.type.lanes > 1 else None  # each lane's distance from the place
         if shift is not None and spread is None:
             place += shift
-        iota = _is_iota(self.tensors[tensor])
-        if width > 1 and (iota or spread is not None):
-            ramp = k.vector([k.value(lane) for lane in range(width)]) * step
+        if width > 1 and (_is_iota(x) or spread is not None):
+            ramp = k.vector([k.value(lane, type) for lane in range(width)]) * k.value(step, type).cast(type)
             spread = ramp if spread is None else spread + ramp
-        if iota:
+        if _is_iota(x):
             return place if spread is None else place + spread
         if spread is not None:
-            assert place.type.element
-            return k.emit("gather", place.type.element.wide(spread.type.lanes), (place, spread))
-        if isinstance(step, int):
+            return k.gather(place, spread)
+        if width == 1 or (k.moves_whole(x, self.axis, width) and (shift is None or not k.aligns_vectors)):
             return place.load(width, fixed=True)
         return k.vector([(place + lane * step).load(fixed=True) for lane in range(width)])
 
@@ -180,7 +191,7 @@ class Point:
         index = k.select(index < 0, index + size, index)
         bad = index.cast(U64) >= size.cast(U64)
         with k.when(fold_lanes("max", bad)):
-            k.argument(FailureFlag(), I64.pointer).store(k.argument(Failure(origin)))
+            k.fail(origin)
         return k.select(bad, 0, index)
 
 
@@ -202,7 +213,7 @@ def fold_lanes(op: str, x: Value) -> Value:
 class Epilogue:
     """The formula that follows an anchor, addressed by the anchor's own rows (all leading axes) and columns."""
 
-    def __init__(self, k: Kernel, formula: Formula, write: Tensor) -> None:
+    def __init__(self, k: PlanKernel, formula: Formula, write: Tensor) -> None:
         self.k, self.shape = k, write.shape
         self.row_axes: Sequence[int] = range(write.rank - 1)
         self.start = Point(k, formula, write.rank, write).hoist(range(write.rank))

@@ -1,0 +1,1 @@
+"""One set of templates for every GPU, behind three thin runtimes."""

@@ -1,0 +1,31 @@
+"""Compiles CUDA source to machine code. It needs no GPU."""
+
+from __future__ import annotations
+
+from cuda.bindings import nvrtc
+
+from strida.backends.gpu.kernel import DIALECTS
+from strida.errors import DeviceError
+
+
+def version() -> str:
+    try:
+        return "{1}.{2}".format(*nvrtc.nvrtcVersion())
+    except RuntimeError as error:  # the library is loaded on first use
+        raise DeviceError("NVRTC, CUDA's compiler, was not found; pip install 'strida[cuda]'") from error
+
+
+def compile_kernels(text: str, capability: int) -> bytes:
+    """Only what the source spells as `fma` is fused, as `x*y - x*y` must be 0."""
+    options = [f"--gpu-architecture=sm_{capability}".encode(), b"--fmad=false", b"--disable-warnings"]
+    _, program = nvrtc.nvrtcCreateProgram((DIALECTS["cuda"].prelude + text).encode(), b"kernel.cu", 0, [], [])
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+            log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise DeviceError(f"NVRTC {version()} failed: {log[:-1].decode()[:2000]}")
+        binary = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, binary)
+        return bytes(binary)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

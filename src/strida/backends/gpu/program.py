@@ -1,0 +1,277 @@
+"""A plan that is loaded on a GPU. The host follows its control flow, and hands over the kernels in between at once."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from strida.backends.gpu.device import Block, Device, Dispatch, Loaded
+from strida.backends.gpu.dlpack import CudaArray
+from strida.backends.interface import Launch, Run, StepInfo
+from strida.errors import LimitError, index_error
+from strida.ir.dtypes import Array, DType
+from strida.ir.primitives import Loop
+from strida.ir.sizes import Shape, Size, evaluate, hint, varies_in_run
+from strida.ir.tensor import Buffer, Tensor
+from strida.passes.schedule import Group, Step, storage_of
+
+_LONGEST_BATCH = 1024  # kernels
+_MOST_RECORDINGS = 64  # for one set of sizes
+_MOST_SCRIPTS = 32  # sets of sizes
+_INDEX_LIMIT = 2**31 - 2**16  # less what a grid may overhang
+
+
+class Task(NamedTuple):
+    """A kernel's launch, before the sizes and the memory are known."""
+
+    info: StepInfo
+    kernel: Loaded
+    groups: Size
+    buffers: Sequence[Buffer | None]  # None stands for the word in which failures are reported
+    integers: Sequence[Size]
+
+
+@dataclass
+class Script:
+    """What is kept of the runs at one set of sizes, in one workspace."""
+
+    recordings: dict[tuple[Dispatch, ...], Callable[[], None]] = field(default_factory=dict)
+    whole: list[Callable[[], None]] | None = None  # all of a run, if its path does not depend on data
+    flops: int = 0
+
+
+class Workspace:
+    """The memory of one run at a time. All of a model's plans use the same blocks, which grow as they need to."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.blocks: list[Block] = []
+        self.status = device.take(4)
+        self.scripts: weakref.WeakKeyDictionary[object, Script] = weakref.WeakKeyDictionary()
+
+    def script(self, binding: object, sizes: Sequence[int]) -> Script:
+        if script := self.scripts.get(binding):
+            return script
+        for number, size in enumerate(sizes):
+            if number == len(self.blocks):
+                self.blocks.append(self.device.take(size))
+            elif self.blocks[number].size < size:  # with room to spare, as it is likely to grow again
+                self.scripts.clear()
+                self.blocks[number] = self.device.take(max(size, min(size + size // 4, self.device.largest_block)))
+        if len(self.scripts) >= _MOST_SCRIPTS:
+            self.scripts.clear()
+        return self.scripts.setdefault(binding, Script())
+
+
+@dataclass
+class GpuProgram:
+    device: Device
+    workspaces: list[Workspace]  # that no run is using
+    schedule: Sequence[Step]
+    tasks: Mapping[Group, Task]
+    inputs: Sequence[Buffer]
+    outputs: Sequence[tuple[Buffer, DType, Shape]]
+    constants: Mapping[Buffer, Block]
+    sizes: Sequence[Size]  # of the workspace's blocks
+    block_of: Mapping[Buffer, int]
+    failures: Sequence[str]  # the node for each number that a kernel may report, from 1
+
+    @property
+    def steps(self) -> list[StepInfo]:
+        return [task.info for task in self.tasks.values()]
+
+    def bind(self, values: Mapping[str, int]) -> Launch:
+        return _Binding(self, values)
+
+
+class _Binding:
+    def __init__(self, program: GpuProgram, values: Mapping[str, int]) -> None:
+        self.program, self.values = program, values
+        self._atoms: dict[str, int] = {}
+        self.sizes = [self.size(size) for size in program.sizes]
+        self.memory = sum(self.sizes)
+        self.inputs = [(n, program.block_of[x]) for n, x in enumerate(program.inputs) if x in program.block_of]
+        self.outputs = [
+            (program.block_of[x], dtype, tuple(map(self.size, shape))) for x, dtype, shape in program.outputs
+        ]
+        self.fixed: dict[Group, tuple[int, int, int, Sequence[Size], bool]] = {}
+
+    def size(self, size: Size) -> int:
+        return evaluate(size, self.values, self._atoms)
+
+    def numbers(self, group: Group) -> tuple[int, int, int, Sequence[Size], bool]:
+        """A kernel's groups, operations, rough cost and integers, and whether some of those depend on a loop's trip."""
+        if group not in self.fixed:
+            task = self.program.tasks[group]
+            integers = tuple(size if varies_in_run(size) else self.size(size) for size in task.integers)
+            largest = max(abs(hint(n)) for n in (*integers, *(self.size(x.buffer.size) for x in group.tensors)))
+            if largest >= _INDEX_LIMIT:
+                raise LimitError(f"{', '.join(group.origins)}: on a GPU, sizes must be below {_INDEX_LIMIT:,}")
+            flops, varies = self.size(group.flops), any(map(varies_in_run, integers))
+            self.fixed[group] = (
+                self.size(task.groups),
+                flops,
+                flops + 16 * self.size(task.info.bytes_moved),
+                integers,
+                varies,
+            )
+        return self.fixed[group]
+
+    def __call__(self, arrays: Sequence[Any], run: Run) -> list[Any]:
+        program = self.program
+        program.device.check_process()
+        run.reserve(self.memory)
+        try:
+            workspace = program.workspaces.pop()
+        except IndexError:
+            workspace = Workspace(program.device)
+        try:
+            script = workspace.script(self, self.sizes)
+            self.give(workspace, arrays)
+            if script.whole is None or run.observer is not None:
+                _Walk(self, workspace, script, run).all()
+            else:
+                for number, replay in enumerate(script.whole):
+                    if number:
+                        program.device.download([])
+                        run.poll()
+                    replay()
+                run.flops += script.flops
+            return self.take(workspace, run)
+        finally:
+            program.workspaces.append(workspace)
+
+    def give(self, workspace: Workspace, arrays: Sequence[Any]) -> None:
+        device: Any = self.program.device
+        for number, place in self.inputs:
+            if isinstance(array := arrays[number], CudaArray):
+                device.copy(workspace.blocks[place].handle, array._address, array.nbytes)
+            elif array.size:
+                device.upload(workspace.blocks[place], as_bytes(array))
+        if self.program.failures:
+            device.upload(workspace.status, np.zeros(4, np.uint8))
+
+    def take(self, workspace: Workspace, run: Run) -> list[Any]:
+        device: Any = self.program.device
+        results: list[Any] = []
+        pairs = []
+        for place, dtype, shape in self.outputs:
+            source, size = workspace.blocks[place], math.prod(shape) * dtype.itemsize
+            if run.stays_on_device and self.program.device.target.language == "cuda":
+                block = device.take(size)
+                device.copy(block.handle, source.handle, size)
+                results.append(CudaArray(device, block.handle, shape, dtype, block))
+            else:
+                results.append(np.empty(shape, dtype))
+                pairs += [(source, as_bytes(results[-1]))] if size else []
+        self.fetch(workspace, pairs)
+        return results
+
+    def fetch(self, workspace: Workspace, pairs: list[tuple[Block, Array]]) -> None:
+        """Waits for the device, and reports a bad index."""
+        if not self.program.failures:
+            self.program.device.download(pairs)
+            return
+        status = np.zeros(1, np.int32)
+        self.program.device.download([*pairs, (workspace.status, as_bytes(status))])
+        if status[0]:
+            raise index_error(self.program.failures[status[0] - 1])
+
+
+def as_bytes(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
+
+
+class _Walk:
+    """One pass through the steps. Kernels wait in a batch until a condition has to be read, or the batch is long."""
+
+    def __init__(self, binding: _Binding, workspace: Workspace, script: Script, run: Run) -> None:
+        self.binding, self.program, self.workspace, self.script, self.run = (
+            binding,
+            binding.program,
+            workspace,
+            script,
+            run,
+        )
+        self.values = dict(binding.values)
+        self.blocks: dict[Buffer | None, Block] = {x: workspace.blocks[n] for x, n in self.program.block_of.items()}
+        self.blocks |= {None: workspace.status, **self.program.constants}
+        self.batch: list[Dispatch] = []
+        self.work = self.flops = 0
+        self.replays: list[Callable[[], None]] | None = [] if run.observer is None else None
+
+    def all(self) -> None:
+        self.steps(self.program.schedule)
+        self.submit()
+        self.run.flops += self.flops
+        if self.replays is not None:
+            self.script.whole, self.script.flops = self.replays, self.flops
+
+    def steps(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Group):
+                self.launch(step)
+            elif isinstance(step.primitive, Loop):
+                self.loop(step.primitive, step.blocks[0])
+            else:
+                self.steps(step.blocks[0 if self.holds(step.primitive.operands[0]) else 1])
+
+    def loop(self, loop: Loop, body: Sequence[Step]) -> None:
+        blocks, counter = self.blocks, str(loop.counter)
+        for trip in itertools.count() if loop.trips is None else range(evaluate(loop.trips, self.values)):
+            self.run.poll()
+            if loop.going and not self.holds(loop.going.tensor):
+                return
+            self.values[counter] = trip
+            self.steps(body)
+            for old, new in loop.swaps:
+                blocks[old], blocks[new] = blocks[new], blocks[old]
+
+    def holds(self, condition: Tensor) -> bool:
+        self.submit()
+        self.replays = None
+        content = np.empty(evaluate(condition.region.offset, self.values) + 1, np.uint8)
+        self.binding.fetch(self.workspace, [(self.blocks[storage_of(condition.buffer)], content)])
+        return bool(content[-1])
+
+    def launch(self, group: Group) -> None:
+        task, device = self.program.tasks[group], self.program.device
+        groups, flops, work, integers, varies = self.binding.numbers(group)
+        if self.batch and (self.work + work > device.target.work_between_polls or len(self.batch) == _LONGEST_BATCH):
+            self.submit()
+            device.download([])
+            self.run.poll()
+        numbers: Any = tuple(evaluate(size, self.values) for size in integers) if varies else integers
+        self.batch.append(Dispatch(task.kernel, groups, tuple(self.blocks[x] for x in task.buffers), numbers))
+        self.work, self.flops = self.work + work, self.flops + flops
+        if self.run.observer is not None:
+            replay, self.batch = self.recording(), []
+            device.download([])
+            started = time.perf_counter()
+            replay()
+            device.download([])
+            self.run.observer(task.info, self.values, started, time.perf_counter() - started)
+            self.run.poll()
+
+    def recording(self) -> Callable[[], None]:
+        batch, recordings = tuple(self.batch), self.script.recordings
+        if batch not in recordings:
+            if len(recordings) >= _MOST_RECORDINGS and self.run.observer is None:
+                recordings.clear()
+            recordings[batch] = self.program.device.record(batch)
+        return recordings[batch]
+
+    def submit(self) -> None:
+        if self.batch:
+            replay, self.batch, self.work = self.recording(), [], 0
+            replay()
+            self.replays = (
+                None if self.replays is None or len(self.replays) == _MOST_RECORDINGS else [*self.replays, replay]
+            )

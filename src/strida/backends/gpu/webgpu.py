@@ -1,0 +1,162 @@
+"""Vulkan and Metal, through wgpu."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import wgpu
+from wgpu.backends.wgpu_native.extras import set_instance_extras
+
+from strida.backends.gpu.device import Binaries, Block, Device, Dispatch, Loaded, OutOfMemory
+from strida.backends.gpu.kernel import DIALECTS
+from strida.backends.gpu.target import Target
+from strida.errors import DeviceError
+from strida.ir.dtypes import Array
+from strida.kernel.dialects.wgsl import GRID_WIDTH
+from strida.kernel.shader import Shader
+
+# wgpu does not say how many processors an adapter has. These are a guess by its kind, the least wanted first.
+_PROCESSORS = {"CPU": 2, "Unknown": 16, "IntegratedGPU": 16, "DiscreteGPU": 96}
+_WORD = 4  # bytes; every copy is made of whole ones
+_ADVICE = {"Vulkan": "install your GPU's Vulkan driver and the Vulkan loader", "Metal": "Metal needs macOS"}
+
+
+class WebGpuDevice(Device):
+    def __init__(self, api: str) -> None:
+        with suppress(RuntimeError):  # the program may be using wgpu itself, and then its choice stands
+            set_instance_extras(backends=["Vulkan", "Metal"], flags=["DiscardHalLabels"])
+        adapters = [each for each in wgpu.gpu.enumerate_adapters_sync() if each.info["backend_type"] == api]
+        if not adapters:
+            raise DeviceError(f"no {api} device was found; {_ADVICE[api]}")
+        adapter = max(adapters, key=lambda each: list(_PROCESSORS).index(each.info["adapter_type"]))
+        info, limits = adapter.info, adapter.limits
+        is_software, processors = info["adapter_type"] == "CPU", _PROCESSORS[info["adapter_type"]]
+        target = Target(
+            "wgsl",
+            processors=processors,
+            shared_bytes=min(limits["max-compute-workgroup-storage-size"], 32 << 10),
+            work_between_polls=10**8 if is_software else 10**9 * processors,
+            threads=min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"], 256),
+            most_buffers=min(limits["max-storage-buffers-per-shader-stage"], 28),  # Metal has 31 slots for all kinds
+            has_int64="shader-int64" in adapter.features,
+            has_float64=False,
+        )
+        largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]) // 256 * 256
+        super().__init__(api.lower(), target, f"{info['device']} ({api})", is_software, largest)
+        self.uniform_step = max(limits["min-uniform-buffer-offset-alignment"], 16)
+        self.lock = threading.RLock()
+        self.staging: Any = None
+        with self.using():
+            self.device: Any = adapter.request_device_sync(required_features=["shader-int64"] * target.has_int64)
+
+    @contextmanager
+    def using(self) -> Iterator[None]:
+        try:
+            with self.lock:
+                yield
+        except wgpu.GPUOutOfMemoryError as error:
+            raise OutOfMemory(f"{self.description} is out of memory: {error}") from error
+        except (wgpu.GPUError, wgpu.GPUPipelineError, RuntimeError) as error:
+            raise DeviceError(f"{self.description} failed: {error}") from error
+
+    def allocate(self, size: int) -> Any:
+        with self.using():
+            return self.device.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
+
+    def release(self, handle: Any) -> None:
+        """wgpu frees it once the last reference, and the last work that uses it, are gone."""
+
+    def upload(self, block: Block, array: Array) -> None:
+        whole = np.pad(array, (0, -array.size % _WORD)) if array.size % _WORD else array
+        with self.using():
+            self.device.queue.write_buffer(block.handle, 0, whole)
+
+    def download(self, pairs: Sequence[tuple[Block, Array]]) -> None:
+        """Through one buffer, as each wait for a mapping is slow."""
+        sizes = [array.size + -array.size % 8 for _, array in pairs]
+        starts, needed = np.cumsum([0, *sizes]).tolist(), max(sum(sizes), 8)
+        with self.using():
+            staging, self.staging = self.staging, None  # one that is interrupted while it maps is not used again
+            if staging is None or not needed <= staging.size <= max(4 * needed, 1 << 24):
+                staging = self.device.create_buffer(size=needed, usage="MAP_READ|COPY_DST")
+            encoder = self.device.create_command_encoder()
+            encoder.clear_buffer(staging, 0, 8)  # so that the mapping waits, even with nothing to copy
+            for (block, _), start, size in zip(pairs, starts, sizes, strict=False):
+                encoder.copy_buffer_to_buffer(block.handle, 0, staging, start, size)
+            self.device.queue.submit([encoder.finish()])
+            staging.map_sync("READ", 0, needed)
+            content = np.frombuffer(staging.read_mapped(0, needed), np.uint8)
+            staging.unmap()
+            self.staging = staging
+        for (_, array), start in zip(pairs, starts, strict=False):
+            array[:] = content[start : start + array.size]
+
+    def compile(self, shaders: Sequence[Shader], binaries: Binaries | None, poll: Callable[[], None]) -> list[Loaded]:
+        """wgpu gives no binaries to keep, but drivers have caches of their own."""
+        kernels = []
+        for shader in shaders:
+            poll()
+            with self.using():
+                module = self.device.create_shader_module(code=DIALECTS["wgsl"].prelude + shader.text)
+                bindings, layout = _layouts(self.device, shader.written)
+                pipeline = self.device.create_compute_pipeline(layout=layout, compute={"module": module})
+            kernels.append(Loaded(shader, (pipeline, bindings)))
+        return kernels
+
+    def record(self, dispatches: Sequence[Dispatch]) -> Callable[[], None]:
+        integers = [[each.groups, *each.integers] for each in dispatches]
+        size = -(-4 * max(map(len, integers)) // self.uniform_step) * self.uniform_step
+        table = np.array([row + [0] * (size // 4 - len(row)) for row in integers], np.int32)
+        commands = []
+        with self.using():
+            uniforms = self.device.create_buffer_with_data(data=table, usage="UNIFORM")
+            for number, (kernel, groups, blocks, _) in enumerate(dispatches):
+                pipeline, layout = kernel.handle
+                resources = [
+                    *({"buffer": x.handle} for x in blocks),
+                    {"buffer": uniforms, "offset": number * size, "size": size},
+                ]
+                entries = [{"binding": place, "resource": resource} for place, resource in enumerate(resources)]
+                bindings = self.device.create_bind_group(layout=layout, entries=entries)
+                commands.append((pipeline, bindings, (min(groups, GRID_WIDTH), -(-groups // GRID_WIDTH))))
+        return _Replay(self, commands)
+
+
+class _Replay:
+    """A command buffer can be submitted only once. So the next is encoded while the device works on this one."""
+
+    def __init__(self, device: WebGpuDevice, commands: Sequence[tuple[Any, Any, tuple[int, int]]]) -> None:
+        self.device, self.commands = device, commands
+        self.ready: Any = None
+        self.calls = 0
+
+    def __call__(self) -> None:
+        with self.device.using():
+            ready, self.ready = self.ready, None
+            self.device.device.queue.submit([ready or self.encode()])
+            self.calls += 1
+            if self.calls > 1:
+                self.ready = self.encode()
+
+    def encode(self) -> Any:
+        encoder = self.device.device.create_command_encoder()
+        compute = encoder.begin_compute_pass()
+        for pipeline, bindings, grid in self.commands:
+            compute.set_pipeline(pipeline)
+            compute.set_bind_group(0, bindings)
+            compute.dispatch_workgroups(*grid)
+        compute.end()
+        return encoder.finish()
+
+
+@functools.lru_cache(maxsize=256)
+def _layouts(device: Any, written: tuple[bool, ...]) -> tuple[Any, Any]:
+    kinds = [*("storage" if each else "read-only-storage" for each in written), "uniform"]
+    entries = [{"binding": n, "visibility": "COMPUTE", "buffer": {"type": kind}} for n, kind in enumerate(kinds)]
+    bindings = device.create_bind_group_layout(entries=entries)
+    return bindings, device.create_pipeline_layout(bind_group_layouts=[bindings])
