@@ -189,8 +189,9 @@ class _Printer:
                 picks = range(len(lanes)) if op == "vector" else [detail] if op == "lane" else detail
                 return [lanes[pick] for pick in picks]  # type: ignore[attr-defined]
         operands = [self.of(arg) for arg in args]
-        if all(arg.literal is not None for arg in args):  # WGSL would evaluate it now, and refuse an overflow
-            operands[0] = [self.define(args[0].type.wide(1), operands[0][0])] * len(operands[0])
+        if args[-1].literal is not None and (args[0].literal is not None or args[-1].type.bits == 64):
+            # WGSL evaluates expressions of literals at once, but refuses overflows and cannot convert from 64 bits.
+            operands[-1] = [self.define(args[-1].type.wide(1), operands[-1][0])]
         operands = [lanes * (type.lanes // len(lanes)) for lanes in operands]
         source, name = args[-1].type.wide(1), str(detail) if op == "function" else op
         return [self.define(scalar, dialect.operation(name, source, scalar, at)) for at in zip(*operands, strict=True)]

@@ -32,10 +32,9 @@ class Block:
     """
 
     def __init__(self, device: Device, handle: Any, size: int) -> None:
-        self.device, self.handle, self.size = device, handle, size
-
-    def __del__(self) -> None:
-        self.device.give_back(self.handle, self.size)
+        self.handle, self.size = handle, size
+        # Unlike __del__, this keeps the handle alive when the block is collected as part of a cycle.
+        weakref.finalize(self, device.give_back, handle, size).atexit = False
 
 
 class Loaded:
@@ -98,9 +97,7 @@ class Device(ABC):
 
     def check_process(self) -> None:
         if os.getpid() != self.process:
-            raise DeviceError(
-                f"{self.description} was opened before a fork, which drivers do not survive; use 'spawn'"
-            )
+            raise DeviceError(f"{self.description} was opened before a fork, which drivers do not survive; use 'spawn'")
 
     def load(
         self, shaders: Sequence[Shader], binaries: Binaries | None, poll: Callable[[], None]

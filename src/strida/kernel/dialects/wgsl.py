@@ -78,7 +78,9 @@ fn from_half(x: u32) -> f32 { return unpack2x16float(x).x; }
         if "f" in (source.kind, target.kind):
             return f"{self.type(target)}({x})"
         resized = source._replace(bits=target.bits)
-        if self.type(resized) != self.type(source):
+        if source.bits < target.bits == 64:  # in two parts, as Mesa 22 gets comparisons of a widened value wrong
+            x = f"(({self.type(resized)}({x} >> 1u) << 1u) | {self.type(resized)}({x} & 1))"
+        elif self.type(resized) != self.type(source):
             x = f"{self.type(resized)}({x})"
         return _cut(x if source.kind == target.kind else self.reinterpret(x, resized, target), target)
 
