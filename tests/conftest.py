@@ -1,4 +1,10 @@
 import os
 
+from strida.runtime.devices import open_gpu
+from tests.pocl import quick
+
 # Tests neither read nor fill the user's cache. Those of the cache itself turn it on in a folder of their own.
 os.environ["STRIDA_CACHE_LIMIT"] = "0"
+
+if "opencl" in os.environ.get("STRIDA_TEST_DEVICES", ""):
+    quick(open_gpu("opencl"))

@@ -8,7 +8,9 @@ import onnx
 import pytest
 from onnx.backend.test.case.node import collect_testcases
 
+import strida
 from strida import onnx_backend
+from tests.support import DEVICES
 from tests.support import assert_same
 
 with warnings.catch_warnings():
@@ -56,9 +58,10 @@ def assert_matches(got, want, case):
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in sorted(CASES)])
-def test_node(name):
+@pytest.mark.parametrize("device", [device for device in DEVICES if device != "reference"] or DEVICES)
+def test_node(name, device):
     case = CASES[name]
-    prepared = onnx_backend.prepare(case.model, threads=1)
+    prepared = onnx_backend.prepare(case.model, runtime=strida.Runtime(device, threads=1))
     for inputs, outputs in case.data_sets:
         assert_matches(prepared.run(plain(list(inputs))), plain(list(outputs)), case)
 

@@ -7,6 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
@@ -83,6 +84,7 @@ class DeviceArray(ABC):
 
     shape: tuple[int, ...]
     dtype: DType
+    flags = SimpleNamespace(num=0)  # an array's say whether it is dense and aligned, as this always is
 
     @abstractmethod
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

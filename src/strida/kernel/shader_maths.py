@@ -1,10 +1,12 @@
 """The float32 functions that WGSL lacks, leaves undefined for some arguments, or may compute to only a few digits.
 
-They are written with its exp, sqrt and fma alone. The series are Taylor's, over ranges where they converge quickly.
+Its compilers may reorder sums and split an fma, so whatever must be exact is done in integers. The series
+are Taylor's, over ranges where they converge quickly.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -14,16 +16,8 @@ from strida.kernel.ir import F32, I32, U32, Value
 _SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(5))  # sin(x) / x in x^2, up to pi / 4
 _COS = tuple((-1) ** n / math.factorial(2 * n) for n in range(6))
 _ATAN = tuple((-1) ** n / (2 * n + 1) for n in range(9))  # atan(x) / x in x^2, up to tan(pi / 8)
+_PER_TURN = (0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0x4F10E410)  # the words of 1 / (2 pi)
 _HUGE = 1e9  # from here on, x^2 + 1 is x^2, which would soon overflow
-
-
-def _parts_of(number: float) -> list[float]:
-    """Floats that add up to it. All but the last have few bits, so that their multiples are exact."""
-    parts = []
-    for bits in (7, 15, 23):
-        parts.append(math.floor(number * 2**bits) / 2**bits)
-        number -= parts[-1]
-    return [*parts, number]
 
 
 def _abs(x: Value) -> Value:
@@ -38,15 +32,36 @@ def copysign(size: Value, sign: Value) -> Value:
     return ((size.bitcast(U32) & 0x7FFFFFFF) | (sign.bitcast(U32) & 0x80000000)).bitcast(F32)
 
 
+def _fields(x: Value) -> tuple[Value, Value]:
+    """The whole numbers (m, e) for which |x| = m * 2^(e - 150)."""
+    bits = x.bitcast(U32)
+    exponent = bits >> 23 & 0xFF
+    return bits & 0x7FFFFF | x.builder.min(exponent, 1) << 23, x.builder.max(exponent, 1)
+
+
+def _turn(x: Value) -> Value:
+    """The fraction of |x| / (2 pi) in 32 bits, for |x| from 1/2 up. Only 64 bits of the constant can reach it."""
+    k, (mantissa, exponent) = x.builder, _fields(x)
+    first, shift = (exponent - 118) >> 5, (exponent - 118) & 31
+    words = [k.value(word, mantissa.type) for word in _PER_TURN[:3]]
+    for start in range(1, 5):
+        words = [k.select(first.eq(start), new, old) for new, old in zip(_PER_TURN[start:], words, strict=False)]
+    high, low = (a << shift | b >> 1 >> 31 - shift for a, b in itertools.pairwise(words))
+    upper, lower = mantissa >> 16, mantissa & 0xFFFF
+    return mantissa * high + upper * (low >> 16) + (lower * (low >> 16) >> 16) + (upper * (low & 0xFFFF) >> 16)
+
+
 def _sine(x: Value, quarter_turns: int) -> Value:
-    k = x.builder
-    turns, rest = k.function("rint", x * (2 / math.pi)), x
-    for part in _parts_of(math.pi / 2):
-        rest = k.fma(turns, -part, rest)
-    rest = k.max(-1.0, k.min(1.0, rest))  # the reduction loses its digits for a huge x, but the result stays bounded
-    quadrant, square = turns.cast(I32) + quarter_turns, rest * rest
+    """Of |x| and that many quarter turns."""
+    k, turn, near = x.builder, _turn(x), _abs(x) < math.pi / 4
+    rest = k.select(near, _abs(x), (turn << 2).bitcast(I32).cast(F32) * (math.pi / 2**33))
+    quadrant, square = k.select(near, 0, (turn + (1 << 29)) >> 30) + quarter_turns, rest * rest
     size = k.select((quadrant & 1).eq(0), rest * maths.polynomial(square, _SIN), maths.polynomial(square, _COS))
     return k.select(_is_finite(x), k.select((quadrant & 2).eq(0), size, -size), math.nan)
+
+
+def sin(x: Value) -> Value:
+    return (_sine(x, 0).bitcast(U32) ^ x.bitcast(U32) & 0x80000000).bitcast(F32)
 
 
 def _is_finite(x: Value) -> Value:
@@ -126,14 +141,17 @@ def power(base: Value, exponent: Value) -> Value:
 
 
 def remainder(a: Value, b: Value) -> Value:
-    """C's fmod. It is exact while the quotient is below 2^24."""
+    """C's fmod, by long division of the mantissas, seven bits at a time."""
     k = a.builder
-    size, divisor = k.alike(_abs(a), _abs(b))
-    rest = size
-    for _ in range(2):  # the second round mends a quotient that was rounded
-        rest = k.fma(-k.function("floor", rest / divisor), divisor, rest)
-    rest = k.select(rest < 0, rest + divisor, rest)
-    return k.select(_is_finite(a), copysign(k.select(size < divisor, size, rest), a), math.nan)
+    a, b = k.alike(a, b)
+    (mantissa, above), (divisor, exponent) = _fields(a), _fields(b)
+    rest, gap = k.variable(mantissa), k.variable(k.max(above, exponent) - exponent)
+    for _ in k.range(0, 255, 7):
+        bits = k.min(gap.load(), 7)
+        rest.store((rest.load() << bits) % k.max(divisor, 1))
+        gap.store(gap.load() - bits)
+    size = k.select(_abs(a) < _abs(b), a, rest.load().cast(F32) * 2.0**-23 * (exponent << 23).bitcast(F32))
+    return k.select(_is_finite(a) & divisor.ne(0) & ~b.ne(b), copysign(size, a), math.nan)
 
 
 def divide(a: Value, b: Value) -> Value:
@@ -144,10 +162,9 @@ def divide(a: Value, b: Value) -> Value:
 
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "sin": lambda x: _sine(x, 0),
     "cos": lambda x: _sine(x, 1),
-    "tan": lambda x: _sine(x, 0) / _sine(x, 1),
+    "tan": lambda x: sin(x) / _sine(x, 1),
     "pow": power,
     "rem": remainder,
     "div": divide,
-} | {function.__name__: function for function in (asin, acos, atan, sinh, cosh, asinh, acosh, atanh)}
+} | {function.__name__: function for function in (sin, asin, acos, atan, sinh, cosh, asinh, acosh, atanh)}

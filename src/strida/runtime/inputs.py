@@ -28,6 +28,8 @@ def nearest(name: str, names: Iterable[str]) -> str:
 
 def prepare(infos: Sequence[TensorInfo], feeds: Mapping[str, Any], on_device: bool = False) -> dict[str, Any]:
     """With `on_device`, a DeviceArray that needs no conversion stays as it is."""
+    if not isinstance(feeds, Mapping):
+        raise InputError(f"run takes a dict from input names to arrays, not a {type(feeds).__name__}")
     names = [info.name for info in infos]
     for name in feeds:
         if name not in names:

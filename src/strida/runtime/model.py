@@ -72,30 +72,23 @@ class Model:
         run = Run(self._switch, timeout, self._memory_limit)
         compiled, last, run.observer = self._compiled, self._last, self._observer
         tracing = run.observer is not None or _flow_logger.isEnabledFor(logging.DEBUG)
+        if compiled.sharing and isinstance(inputs, Mapping):
+            borrowed = {name: x for name, value in inputs.items() if (x := compiled.sharing.borrow(value)) is not None}
+            inputs, run.stays_on_device = {**inputs, **borrowed}, bool(borrowed)
         if not tracing and (shortcut := compiled.shortcuts.find(inputs)):
             launch, names, places, shapes = shortcut
             results = launch([inputs[name] for name in names], run)
             outputs = {name: results[place] for name, place in places}
         else:
-            if not isinstance(inputs, Mapping):
-                raise InputError(f"run takes a dict from input names to arrays, not a {type(inputs).__name__}")
-            inputs = self._borrowed(inputs, run)
             values = prepare(compiled.inputs, inputs, run.stays_on_device)
             shapes = [getattr(value, "shape", None) for value in values.values()]
             results = (self._run_with_state if self._state else self._execute)(values, run, tracing)
             outputs = dict(zip(self._output_names, results, strict=False))
-            if run.stays_on_device:
-                outputs = {name: self._lent(x) for name, x in outputs.items()}
+        if run.stays_on_device:
+            outputs = {name: self._lent(x) for name, x in outputs.items()}
         run.resized, run.ended = last.shapes is not None and shapes != last.shapes, time.perf_counter()
         last.shapes, last.run = shapes, run
         return outputs
-
-    def _borrowed(self, inputs: Mapping[str, Any], run: Run) -> Mapping[str, Any]:
-        if (sharing := self._compiled.sharing) is None:
-            return inputs
-        borrowed = {name: x for name, value in inputs.items() if (x := sharing.borrow(value)) is not None}
-        run.stays_on_device = bool(borrowed)
-        return {**inputs, **borrowed}
 
     def _lent(self, result: Any) -> Any:
         assert self._compiled.sharing

@@ -12,7 +12,7 @@ from strida.backends.gpu.reading import read_row
 from strida.backends.gpu.target import Target
 from strida.backends.gpu.teams import Teams
 from strida.backends.gpu.tiles import multiply
-from strida.backends.point import Epilogue, Point
+from strida.backends.point import Epilogue, Point, fold_lanes
 from strida.ir.dtypes import FLOAT32
 from strida.ir.sizes import ceil_div, hint, product
 from strida.ir.tensor import Tensor
@@ -168,11 +168,11 @@ class _Attention:
         """Of this thread's queries with its keys."""
         k = self.k
         keys = [self.block + (self.teams.member + key) * self.pitch for key in range(0, _KEYS, _TEAM)]
-        sums = [[k.value(0, F32) for _ in keys] for _ in self.rows]
-        for first in range(0, self.depth, LANES):
+        sums = [[k.variable(0, F32.wide(LANES)) for _ in keys] for _ in self.rows]
+        for first in k.range(0, self.depth, LANES):
             rights = [(key + first).load(LANES) for key in keys]
             for row, line in zip(self.rows, sums, strict=True):
                 left = (self.queries + (row * self.pitch + first)).load(LANES)
-                for lane in range(LANES):
-                    line[:] = [k.fma(left.lane(lane), b.lane(lane), x) for b, x in zip(rights, line, strict=True)]
-        return sums
+                for right, total in zip(rights, line, strict=True):
+                    total.store(k.fma(left, right, total.load()))
+        return [[fold_lanes("add", total.load()) for total in line] for line in sums]

@@ -88,7 +88,8 @@ class CudaDevice(Device):
         self.call(driver.cuMemcpyHtoD, block.handle, array.ctypes.data, array.size)
 
     def download(self, pairs: Sequence[tuple[Block, Array]]) -> None:
-        self.call(driver.cuStreamSynchronize, _STREAM)
+        if not pairs:  # a copy waits by itself
+            self.call(driver.cuStreamSynchronize, _STREAM)
         for block, array in pairs:
             self.read(block.handle, array)
 

@@ -54,6 +54,7 @@ class Workspace:
         self.device = device
         self.blocks: list[Block] = []
         self.status = device.take(4)
+        self.status_is_clear = False
         self.scripts: weakref.WeakKeyDictionary[object, Script] = weakref.WeakKeyDictionary()
 
     def script(self, binding: object, sizes: Sequence[int]) -> Script:
@@ -156,7 +157,9 @@ class _Binding:
             elif array.size:
                 device.upload(workspace.blocks[place], as_bytes(array))
         if self.program.failures:
-            device.upload(workspace.status, np.zeros(4, np.uint8))
+            if not workspace.status_is_clear:
+                device.upload(workspace.status, np.zeros(4, np.uint8))
+            workspace.status_is_clear = False  # until this run has ended well
 
     def take(self, workspace: Workspace, run: Run) -> list[Any]:
         device: Any = self.program.device
@@ -172,6 +175,7 @@ class _Binding:
                 results.append(np.empty(shape, dtype))
                 pairs += [(source, as_bytes(results[-1]))] if size else []
         self.fetch(workspace, pairs)
+        workspace.status_is_clear |= bool(self.program.failures)
         return results
 
     def fetch(self, workspace: Workspace, pairs: list[tuple[Block, Array]]) -> None:

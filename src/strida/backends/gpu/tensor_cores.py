@@ -15,10 +15,15 @@ from strida.backends.gpu.products import Outlets, Product, Share
 from strida.backends.gpu.teams import WARP
 from strida.backends.gpu.tiles import spread
 from strida.ir.dtypes import DType
+from strida.ir.sizes import hint
 from strida.kernel.ir import F32, U16, U32, Index, Value
 from strida.passes.schedule import Group
 
 CHUNK = 8  # halves that one copy moves
+import os
+
+X = os.environ.get("X", "AB")
+_FEW_WEIGHTS = 1 << 15  # every group reads the same ones, and they would crowd a few slices of the second cache
 _FEW_SUMS = 32  # for each thread; they leave registers free to hold the epilogue's operands early
 
 
@@ -39,9 +44,10 @@ def swizzled(row: Index, column: Index, length: int) -> Index:
     return row * length + (column // CHUNK ^ row // (8 // chunks) % chunks) * CHUNK
 
 
-def copy_chunk(k: Kernel, target: Value, source: Value, conditions: Sequence[Value]) -> None:
-    """Starts a copy to shared memory, of zeros unless the conditions hold."""
-    k.ptx_effect("cp.async.cg.shared.global [$1], [$2], 16, $3;", target, source, k.where(conditions, 16, 0))
+def copy_chunk(k: Kernel, target: Value, source: Value, conditions: Sequence[Value], reused: bool = False) -> None:
+    """Starts a copy to shared memory, of zeros unless the conditions hold. What is `reused` stays in the first cache."""
+    text = f"cp.async.{'ca' if reused else 'cg'}.shared.global [$1], [$2], 16, $3;"
+    k.ptx_effect(text, target, source, k.where(conditions, 16, 0))
 
 
 def fragment(k: Kernel, place: Value, transposed: bool = False) -> Value:
@@ -123,14 +129,20 @@ class _TensorProduct:
         tile, tap = self.tile, self.windows.column(self.depth(step), self.share.depth_step)
         stage = self.left + step % self.stages * (tile.rows * tile.depth)
         for row, pixel in self.pixels:
-            copy_chunk(self.k, stage + swizzled(row, self.column, tile.depth), *self.windows.locate(pixel, tap))
+            source, inside = self.windows.locate(pixel, tap)
+            copy_chunk(
+                self.k, stage + swizzled(row, self.column, tile.depth), source, inside, bool(inside) and "A" in X
+            )
 
     def fetch_right(self, step: Index) -> None:
         k, tile, depth = self.k, self.tile, self.depth(step)
         inside = k.bounds(depth, self.windows.depth, self.share.depth_step)
         stage = self.right + step % self.stages * (tile.columns * tile.depth)
+        small = hint(self.share.right.size) <= _FEW_WEIGHTS and "B" in X
         for row, line in self.lines:
-            copy_chunk(k, stage + swizzled(row, self.column, tile.depth), line + k.where(inside, depth, 0), inside)
+            copy_chunk(
+                k, stage + swizzled(row, self.column, tile.depth), line + k.where(inside, depth, 0), inside, small
+            )
 
     def multiply(self, sums: list[list[Value]], stage: Value) -> None:
         k, tile, lane = self.k, self.tile, self.lane

@@ -25,18 +25,15 @@ def multiply(
 
     The left tile is contiguous along the depth. The right tile's rows are `pitch` apart.
     """
-    totals = [[total.load() for total in line] for line in sums]
-    for first in range(0, depth, LANES):
+    for first in k.range(0, depth, LANES):
         left = [(row + first).load(LANES) for row in rows]
-        for lane in range(LANES):
-            right = [(column + (first + lane) * pitch).load(LANES) for column in columns]
-            totals = [
-                [k.fma(b, a.lane(lane), total) for b, total in zip(right, line, strict=True)]
-                for a, line in zip(left, totals, strict=True)
-            ]
-    for variables, line in zip(sums, totals, strict=True):
-        for variable, total in zip(variables, line, strict=True):
-            variable.store(total)
+        right = [[(column + (first + lane) * pitch).load(LANES) for lane in range(LANES)] for column in columns]
+        for a, line in zip(left, sums, strict=True):
+            for vectors, variable in zip(right, line, strict=True):
+                total = variable.load()
+                for lane, b in enumerate(vectors):
+                    total = k.fma(b, a.lane(lane), total)
+                variable.store(total)
 
 
 def spread(k: Kernel, rows: int, columns: int, lanes: int) -> tuple[list[Index], Index]:

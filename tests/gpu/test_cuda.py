@@ -1,0 +1,138 @@
+"""CUDA's kernels compile without a GPU. With one, tensors stay in its memory and a plan is one graph."""
+
+from contextlib import suppress
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import strida
+from strida import expr as E
+from strida.backends.gpu.draft import Draft
+from strida.backends.gpu.target import Target
+from strida.backends.reference import ReferenceBackend
+from strida.ir.dtypes import named
+from strida.runtime.devices import open_gpu
+from tests.properties.graphs import FAMILIES, draw
+from tests.support import assert_same, parse, random
+
+NETWORK = parse(
+    """g (float[n, 3, 16, 16] x, int64[n] picks) => (float[] y, float[] sums, int64[] order, float[] put) {
+        a = Conv<pads=[1, 1, 1, 1]>(x, stem) b = Relu(a) c = Conv<group=32, pads=[1, 1, 1, 1]>(b, depthwise)
+        d = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(c) e = Reshape(d, rows) t = Transpose<perm=[0, 2, 1]>(e)
+        q = MatMul(t, w) s = MatMul(q, e) p = Softmax(s) o = MatMul(p, t) normal = LayerNormalization(o, scale)
+        y = Gather<axis=1>(normal, picks) sums = CumSum(t, one) top, order = TopK(sums, five)
+        put = ScatterElements<axis=2>(sums, order, top) }""",
+    stem=random(32, 3, 3, 3) / 8,
+    depthwise=random(32, 1, 3, 3) / 8,
+    w=random(32, 32) / 8,
+    scale=random(32),
+    rows=np.array([0, 32, 64]),
+    one=np.array(1),
+    five=np.array([5]),
+)
+
+
+def compiled_kinds(data, feeds, capability, half):
+    """Compiles the model's first plan for a GPU that need not be there."""
+    nvrtc = pytest.importorskip("strida.backends.gpu.nvrtc")
+    target, shaders = Target("cuda", 132, 99 << 10, 10**12, capability=capability), {}
+
+    def compile_only(backend, inputs, outputs, run):
+        calls = Draft(outputs, target, half and named(half), run.poll).calls.values()
+        shaders.update({call.shader.name: call.shader.text for call in calls})
+        raise strida.Stopped
+
+    with mock.patch.object(ReferenceBackend, "compile", compile_only), suppress(strida.Stopped):
+        strida.load(data, device="reference").run(feeds)
+    binary = nvrtc.compile_kernels("".join(shaders.values()), capability)
+    assert all(name.encode() in binary for name in shaders)
+    return {name.rsplit("_", 1)[0] for name in shaders}
+
+
+@pytest.mark.parametrize(("capability", "half"), [(90, "float16"), (80, "bfloat16"), (120, None), (75, "float16")])
+def test_every_template_compiles(capability, half):
+    kinds = compiled_kinds(NETWORK, {"x": random(2, 3, 16, 16), "picks": [1, 2]}, capability, half)
+    prefix = "tensor_" if half and capability >= 80 else ""
+    assert {
+        f"{prefix}conv",
+        f"{prefix}matmul",
+        f"{prefix}attention",
+        "depthwise",
+        "pool",
+        "scan",
+        "sort",
+        "scatter",
+    } <= kinds
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_graphs_compile(family, seed):
+    sketch, outputs = draw(family, seed)
+    compiled_kinds(
+        sketch.model(outputs), {x.name: x.values[0] for x in sketch.inputs}, 90, "float16" if seed % 2 else None
+    )
+
+
+@pytest.fixture
+def cuda():
+    try:
+        return open_gpu("cuda")
+    except strida.DeviceError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def torch(cuda):
+    return pytest.importorskip("torch")
+
+
+def test_a_plan_is_replayed_as_one_graph(cuda):
+    from cuda.bindings import driver
+
+    model, feeds = strida.load(NETWORK, device="cuda"), {"x": random(2, 3, 16, 16), "picks": [1, 2]}
+    want = [model.run(feeds) for _ in range(2)][0]  # noqa: RUF015
+    with mock.patch.object(cuda, "call", wraps=cuda.call) as call:
+        got = model.run(feeds)
+    functions = [each.args[0] for each in call.call_args_list]
+    assert (functions.count(driver.cuGraphLaunch), functions.count(driver.cuLaunchKernelEx)) == (1, 0)
+    for name in want:
+        assert_same(got[name], want[name], 0, 0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int64", "uint8", "bool"])
+def test_tensors_stay_on_the_device(torch, dtype):
+    model = strida.build({"y": E.input("x", ("n", 3), named(dtype))[::-1]}, device="cuda")
+    inputs = [torch.randint(0, 9, (rows, 3), device="cuda").to(getattr(torch, dtype)) for rows in (5, 5, 5, 0, 1, 8)]
+    results = [torch.from_dlpack(model(x)) for x in inputs]
+    for x, y in zip(inputs, results, strict=True):
+        assert y.is_cuda and torch.equal(y, x.flip(0))
+    assert torch.equal(torch.from_dlpack(model(model(inputs[0]))), inputs[0])
+
+
+def test_tensors_that_need_converting_or_come_from_another_stream(torch):
+    model, x = strida.build({"y": -E.input("x", (4, 6))}, device="cuda"), torch.randn(4, 6, device="cuda")
+    for given in (x.double(), x.T.contiguous().T, x.repeat_interleave(2, 1)[:, ::2]):
+        assert torch.equal(torch.from_dlpack(model(given)), -x)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        assert_same(np.asarray(model(x * 3)), (x * -3).cpu().numpy())
+    with pytest.raises(strida.InputError, match=r"\[6, 4\]"):
+        model(x.T.contiguous())
+
+
+def test_device_tensors_pass_through_host_steps_state_and_the_cpu(torch):
+    data = parse(
+        """g (float[n] x) => (float[] x, float[] y, int64[] where, float[] w) {
+            a = Abs(x) distinct = Unique(a) y = Neg(distinct) where = NonZero(x) }""",
+        w=random(2),
+    )
+    model, x = strida.load(data, device="cuda", placement={"Neg": "cpu"}), torch.tensor([2.0, 0, -2, 1], device="cuda")
+    same, y, where, w = map(torch.from_dlpack, model(x))
+    assert same.data_ptr() != x.data_ptr() and torch.equal(same, x) and w.is_cuda and y.is_cuda
+    assert (y.tolist(), where.tolist()) == ([0, -1, -2], [[0, 2, 3]])
+    total, step = E.parameter(np.zeros(4, np.float32), name="total"), E.input("x", (4,))
+    adder = strida.build({"y": total + step}, {total: total + step}, device="cuda")
+    assert [torch.from_dlpack(adder(x)).tolist() for _ in range(2)] == [x.tolist(), (2 * x).tolist()]
+    assert_same(adder.state["total"], np.float32([4, 0, -4, 2]))
