@@ -25,6 +25,6 @@ def test_a_node_may_omit_an_input():
 def test_refusals():
     assert onnx_backend.supports_device("CPU") and not onnx_backend.supports_device("CUDA:1")
     with pytest.raises(strida.DeviceError, match="CUDA"):
-        onnx_backend.prepare(MODEL, "CUDA")
+        onnx_backend.prepare(MODEL, "CUDA:1")
     with pytest.raises(strida.InputError, match="got 3"):
         onnx_backend.prepare(MODEL).run([A, B, A])

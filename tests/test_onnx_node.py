@@ -10,8 +10,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 import strida
 from strida import onnx_backend
-from tests.support import DEVICES
-from tests.support import assert_same
+from tests.support import DEVICES, assert_same
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # some cases overflow on purpose while they compute their answers

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from onnx.backend import base
 
 from strida.api import load
 from strida.errors import DeviceError, InputError
+from strida.runtime.devices import open_gpu
 from strida.runtime.model import Model
 
 __all__ = ["Prepared", "prepare", "run_model", "run_node", "supports_device"]
@@ -32,14 +34,18 @@ class Prepared(base.BackendRep):
 
 def supports_device(device: str) -> bool:
     """`device` is in ONNX's notation, such as "CPU" or "CUDA:1"."""
+    if device in ("CUDA", "CUDA:0"):
+        with suppress(DeviceError):
+            return bool(open_gpu("cuda"))
     return device.partition(":")[0] == "CPU"
 
 
 def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> Prepared:
     """`options` are those of `strida.load`. The tolerances that ONNX's test runner passes along are ignored."""
     if not supports_device(device):
-        raise DeviceError(f"Strida's ONNX backend runs on 'CPU', not on {device!r}")
+        raise DeviceError(f"Strida's ONNX backend runs on 'CPU', and on 'CUDA' where there is one, not on {device!r}")
     options = {key: value for key, value in options.items() if key not in ("rtol", "atol")}
+    options |= {"device": "cuda"} if device.startswith("CUDA") else {}
     return Prepared(load(model.SerializeToString(), **options))
 
 

@@ -141,9 +141,11 @@ def test_exhausted_memory_is_a_device_error_and_the_model_goes_on(gpu):
 
 
 def test_a_tensor_larger_than_the_device_allows(gpu):
-    data, feeds = single("Expand", random(1), np.array([gpu.largest_block // 4 + 1]))
-    with pytest.raises(strida.DeviceError, match="allows"):
-        strida.load(data, device=gpu.name, memory_limit=1 << 50).run(feeds)
+    with mock.patch.object(gpu, "largest_block", 1 << 16), pytest.raises(strida.DeviceError, match="allows 65,536"):
+        strida.load(LAYERS, device=gpu.name)(random(9000, 16))
+    data, feeds = single("Expand", np.uint8([1]), np.array([2**31]))
+    with pytest.raises(strida.LimitError, match="elements"):
+        strida.load(data, device=gpu.name).run(feeds)
 
 
 def test_more_groups_than_one_dimension_of_a_dispatch_holds(gpu):

@@ -137,6 +137,11 @@ def test_reductions(gpu, op, shape, attributes, kind):
     assert kinds(agree(gpu, *single(op, random(*shape), opset=13, **attributes)))[0] == kind
 
 
+@pytest.mark.parametrize(("shape", "axes"), [((300, 500), [0, 1]), ((1, 40_000, 8), [1])])
+def test_a_few_long_rows_are_reduced_in_two_rounds(gpu, shape, axes):
+    assert len(kinds(agree(gpu, *single("ReduceMean", random(*shape) + 1, opset=13, axes=axes)))) == 2
+
+
 def test_long_scans_sorts_and_colliding_scatters(gpu):
     agree(gpu, *single("CumSum", random(3, 5003), np.int64(1), constants=[1]))
     agree(gpu, *single("TopK", random(2, 700).round(), np.array([300]), constants=[1], outputs=2))

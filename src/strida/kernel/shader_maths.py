@@ -57,14 +57,14 @@ def _sine(x: Value, quarter_turns: int) -> Value:
     rest = k.select(near, _abs(x), (turn << 2).bitcast(I32).cast(F32) * (math.pi / 2**33))
     quadrant, square = k.select(near, 0, (turn + (1 << 29)) >> 30) + quarter_turns, rest * rest
     size = k.select((quadrant & 1).eq(0), rest * maths.polynomial(square, _SIN), maths.polynomial(square, _COS))
-    return k.select(_is_finite(x), k.select((quadrant & 2).eq(0), size, -size), math.nan)
+    return k.select(is_finite(x), k.select((quadrant & 2).eq(0), size, -size), math.nan)
 
 
 def sin(x: Value) -> Value:
     return (_sine(x, 0).bitcast(U32) ^ x.bitcast(U32) & 0x80000000).bitcast(F32)
 
 
-def _is_finite(x: Value) -> Value:
+def is_finite(x: Value) -> Value:
     return (x.bitcast(U32) & 0x7FFFFFFF) < 0x7F800000
 
 
@@ -136,7 +136,7 @@ def power(base: Value, exponent: Value) -> Value:
         multiplied, square = k.select((count & 1 << bit).ne(0), multiplied * square, multiplied), square * square
     general = k.select(_abs(base).eq(1), 1.0, maths.exp(exponent * maths.log(_abs(base))))
     size = k.select(whole & (count < 32), k.select(exponent < 0, 1 / multiplied, multiplied), general)
-    undefined = ~whole & (base < 0) & _is_finite(base)
+    undefined = ~whole & (base < 0) & is_finite(base)
     return k.select(undefined, math.nan, k.select(odd, copysign(size, base), size))
 
 
@@ -151,20 +151,14 @@ def remainder(a: Value, b: Value) -> Value:
         rest.store((rest.load() << bits) % k.max(divisor, 1))
         gap.store(gap.load() - bits)
     size = k.select(_abs(a) < _abs(b), a, rest.load().cast(F32) * 2.0**-23 * (exponent << 23).bitcast(F32))
-    return k.select(_is_finite(a) & divisor.ne(0) & ~b.ne(b), copysign(size, a), math.nan)
-
-
-def divide(a: Value, b: Value) -> Value:
-    """WGSL's quotient may be off by a few bits, which would move a quantised value's rounding. One step mends it."""
-    k, rough = a.builder, a / b
-    mended = rough + k.fma(-rough, b, a) / b
-    return k.select(_is_finite(mended) & rough.ne(0), mended, rough)
+    return k.select(is_finite(a) & divisor.ne(0) & ~b.ne(b), copysign(size, a), math.nan)
 
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "cos": lambda x: _sine(x, 1),
-    "tan": lambda x: sin(x) / _sine(x, 1),
+    "abs": lambda x: (x.bitcast(U32) & 0x7FFFFFFF).bitcast(F32),  # its own may flush a subnormal number to 0
     "pow": power,
     "rem": remainder,
-    "div": divide,
-} | {function.__name__: function for function in (sin, asin, acos, atan, sinh, cosh, asinh, acosh, atanh)}
+    "cos": lambda x: _sine(x, 1),
+    "tan": lambda x: sin(x) / _sine(x, 1),
+    **{function.__name__: function for function in (sin, asin, acos, atan, sinh, cosh, asinh, acosh, atanh)},
+}

@@ -42,12 +42,8 @@ def prepare(infos: Sequence[TensorInfo], feeds: Mapping[str, Any], on_device: bo
         if value is None and info.kind.startswith("optional"):
             values[info.name] = None
         elif not info.kind.endswith("sequence"):
-            as_it_is = (
-                on_device
-                and isinstance(value, DeviceArray)
-                and value.dtype == (value.dtype if info.dtype is None else info.dtype)
-            )
-            values[info.name] = value if as_it_is and _fits(info, value.shape) else as_array(info, value)
+            as_it_is = on_device and isinstance(value, DeviceArray) and _needs_no_conversion(info, value)
+            values[info.name] = value if as_it_is else as_array(info, value)
         elif isinstance(value, list | tuple):
             values[info.name] = [as_array(TensorInfo(info.name, info.dtype), item) for item in value]
         else:
@@ -77,6 +73,10 @@ def as_array(info: TensorInfo, value: Any, role: str = "input") -> Array:
         if array.dtype != dtype and is_integer(array.dtype) and not _same_integers(array, converted):
             raise refuse(f"{came}, with values that {dtype} cannot hold")
     return converted
+
+
+def _needs_no_conversion(info: TensorInfo, value: DeviceArray) -> bool:
+    return _fits(info, value.shape) and (info.dtype is None or info.dtype == value.dtype)
 
 
 def _fits(info: TensorInfo, shape: Sequence[int]) -> bool:

@@ -124,23 +124,24 @@ class CudaDevice(Device):
         return _Replay(self, dispatches)
 
     def launch(self, dispatches: Sequence[Dispatch], stream: Any) -> None:
+        self.call(self._launch_all, dispatches, stream)
+
+    def _launch_all(self, dispatches: Sequence[Dispatch], stream: Any) -> tuple[Any, ...]:
         overlap = driver.CUlaunchAttribute()
         overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
         config = driver.CUlaunchConfig()
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.hStream, config.attrs = stream, [overlap]
-        for number, (kernel, groups, blocks, integers) in enumerate(dispatches):
-            config.numAttrs = int(self.target.overlaps_kernels and number > 0)
-            config.gridDimX, config.blockDimX, config.sharedMemBytes = (
-                groups,
-                kernel.shader.threads,
-                kernel.shader.shared_bytes,
-            )
+        config.hStream, config.attrs, config.numAttrs = stream, [overlap], 0
+        answer: tuple[Any, ...] = (0,)
+        for kernel, groups, blocks, integers in dispatches:
+            config.gridDimX, config.blockDimX = groups, kernel.shader.threads
+            config.sharedMemBytes = kernel.shader.shared_bytes
+            values = *[x.handle for x in blocks], *integers
             types = (ctypes.c_void_p,) * len(blocks) + (ctypes.c_int,) * len(integers)
-            self.call(
-                driver.cuLaunchKernelEx, config, kernel.handle, ((*(x.handle for x in blocks), *integers), types), 0
-            )
+            _checked(answer := driver.cuLaunchKernelEx(config, kernel.handle, (values, types), 0))
+            config.numAttrs = int(self.target.overlaps_kernels)  # the first one follows a copy, not a kernel
+        return answer
 
 
 class _Replay:

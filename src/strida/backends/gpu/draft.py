@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from strida import passes
 from strida.backends.dataflow import describe_groups
@@ -21,6 +21,7 @@ from strida.backends.gpu import (
 from strida.backends.gpu.kernel import Call, Kernel
 from strida.backends.gpu.select import select
 from strida.backends.gpu.target import Target
+from strida.backends.gpu.wgsl_kernel import WgslKernel
 from strida.backends.interface import StepInfo
 from strida.ir.dtypes import DType
 from strida.ir.primitives import Scan, Scatter, Sort
@@ -49,13 +50,7 @@ _RESERVED_BUFFERS = 10  # an anchor's operands, the result, the word for failure
 
 class Draft:
     def __init__(self, outputs: Sequence[Tensor], target: Target, half: DType | None, poll: Callable[[], None]) -> None:
-        rewrites = [
-            *passes.REWRITES,
-            functools.partial(recognise, fits=lambda op: attention.fits(op, target)),
-            merge_projections,
-        ]
-        rewrites += [functools.partial(store_halves, half=half)] if half else []
-        for step in (*rewrites, functools.partial(select, target=target, half=half)):
+        for step in _rewrites(target, half):
             poll()
             outputs = step(outputs)
         self.steps, self.results = fuse(outputs, max(target.most_buffers - _RESERVED_BUFFERS, 2))
@@ -72,8 +67,17 @@ class Draft:
         )
 
 
+def _rewrites(target: Target, half: DType | None) -> Iterator[Callable[[Sequence[Tensor]], list[Tensor]]]:
+    yield from passes.REWRITES
+    yield functools.partial(recognise, fits=lambda op: attention.fits(op, target))
+    yield merge_projections
+    if half:
+        yield functools.partial(store_halves, half=half)
+    yield functools.partial(select, target=target, half=half)
+
+
 def _generate(group: Group, target: Target) -> Call:
-    k = Kernel(target)
+    k = WgslKernel(target) if target.language == "wgsl" else Kernel(target)
     return k.call(_TEMPLATES[type(group.anchor)](k, group))
 
 

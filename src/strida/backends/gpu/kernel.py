@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 from strida.backends.gpu.target import Target
 from strida.backends.kernel import PlanKernel
-from strida.ir.dtypes import FLOAT32, DType, is_half
+from strida.ir.dtypes import FLOAT32, DType
 from strida.ir.sizes import Size, ceil_div, exact_quotient, hint, product
 from strida.ir.tensor import Buffer, Tensor
-from strida.kernel import elementwise, shader_maths
+from strida.kernel import elementwise
 from strida.kernel.dialects import Dialect
 from strida.kernel.dialects.cuda import Cuda
 from strida.kernel.dialects.opencl import OpenCl
 from strida.kernel.dialects.wgsl import Wgsl
-from strida.kernel.ir import F32, I32, U16, Index, Operand, Type, Value
+from strida.kernel.ir import I32, U16, Index, Operand, Type, Value
 from strida.kernel.shader import Shader, emit
 from strida.passes.schedule import storage_of
 
@@ -88,23 +88,10 @@ class Kernel(PlanKernel):
     def convert(self, x: Value, source: DType, target: DType) -> Value:
         if self.target.has_tensor_cores and source == FLOAT32 and target.name == "bfloat16":
             return self.vector([self.ptx("cvt.rn.bf16.f32 $0, $1;", U16, x.lane(n)) for n in range(x.type.lanes)])
-        if is_half(source) and is_half(target):
-            x, source = self.convert(x, source, FLOAT32), FLOAT32
-        # WGSL leaves open how its own conversion to float16 rounds and overflows.
-        return elementwise.cast(x, source, target, self.target.language != "wgsl" or is_half(source))
+        return elementwise.cast(x, source, target, native_float16=True)
 
     def fail(self, origin: str) -> None:
         self.memory(None).store(self.argument(Failure(origin)))
-
-    def apply(self, op: str, args: Sequence[Value]) -> Value:
-        if self.target.language == "wgsl" and args[0].type.wide(1) == F32 and op in shader_maths.FUNCTIONS:
-            return shader_maths.FUNCTIONS[op](*args)
-        return super().apply(op, args)
-
-    def function(self, name: str, *operands: Operand) -> Value:
-        if self.target.language == "wgsl" and name == "copysign":
-            return shader_maths.copysign(*self.alike(*operands))
-        return super().function(name, *operands)
 
     def moves_whole(self, x: Tensor, axis: int, width: int) -> bool:
         return is_aligned(x, axis, width)

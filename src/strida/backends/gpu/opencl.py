@@ -88,7 +88,7 @@ class OpenClDevice(Device):
         source = DIALECTS["opencl"].prelude + "".join(shader.text for shader in shaders)
         with _translated(), warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             program = cl.Program(self.context, [self.device], [binary]) if binary else cl.Program(self.context, source)
-            program = program.build(self.options, cache_dir=False)
+            program = program.build(self.options, cache_dir=False)  # type: ignore[arg-type]
             if binaries and not binary:
                 binaries.put(key, program.get_info(cl.program_info.BINARIES)[0])
         return [Loaded(shader, program) for shader in shaders]

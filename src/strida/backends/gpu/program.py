@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,24 +19,26 @@ from strida.backends.interface import Launch, Run, StepInfo
 from strida.errors import LimitError, index_error
 from strida.ir.dtypes import Array, DType
 from strida.ir.primitives import Loop
-from strida.ir.sizes import Shape, Size, evaluate, hint, varies_in_run
+from strida.ir.sizes import Shape, Size, evaluate, varies_in_run
 from strida.ir.tensor import Buffer, Tensor
 from strida.passes.schedule import Group, Step, storage_of
 
 _LONGEST_BATCH = 1024  # kernels
 _MOST_RECORDINGS = 64  # for one set of sizes
 _MOST_SCRIPTS = 32  # sets of sizes
+_PER_BYTE = 16  # operations that take about as long as moving one
 _INDEX_LIMIT = 2**31 - 2**16  # less what a grid may overhang
 
 
-class Task(NamedTuple):
+class Task:
     """A kernel's launch, before the sizes and the memory are known."""
 
-    info: StepInfo
-    kernel: Loaded
-    groups: Size
-    buffers: Sequence[Buffer | None]  # None stands for the word in which failures are reported
-    integers: Sequence[Size]
+    def __init__(
+        self, info: StepInfo, kernel: Loaded, groups: Size, buffers: Sequence[Buffer | None], integers: Sequence[Size]
+    ) -> None:
+        self.info, self.kernel, self.groups, self.buffers, self.integers = info, kernel, groups, buffers, integers
+        self.varies = any(map(varies_in_run, integers))  # from one trip of a loop to the next
+        self.work = info.flops + _PER_BYTE * info.bytes_moved
 
 
 @dataclass
@@ -88,42 +91,36 @@ class GpuProgram:
     def steps(self) -> list[StepInfo]:
         return [task.info for task in self.tasks.values()]
 
+    @functools.cached_property
+    def indexed(self) -> set[Size]:
+        """The sizes that kernels hold in 32 bits."""
+        counts = {x.buffer.size for group in self.tasks for x in group.tensors}
+        return counts | {size for task in self.tasks.values() for size in task.integers if not varies_in_run(size)}
+
     def bind(self, values: Mapping[str, int]) -> Launch:
         return _Binding(self, values)
+
+
+class _Sizes(dict[Size, int]):
+    """Their values in one call, each worked out once. A model's layers share most of them."""
+
+    def __init__(self, values: Mapping[str, int]) -> None:
+        self.symbols = values
+
+    def __missing__(self, size: Size) -> int:
+        return self.setdefault(size, evaluate(size, self.symbols))
 
 
 class _Binding:
     def __init__(self, program: GpuProgram, values: Mapping[str, int]) -> None:
         self.program, self.values = program, values
-        self._atoms: dict[str, int] = {}
-        self.sizes = [self.size(size) for size in program.sizes]
+        size = self.size = _Sizes(values).__getitem__
+        if any(abs(size(each)) >= _INDEX_LIMIT for each in program.indexed):
+            raise LimitError(f"on a GPU, a tensor must have fewer than {_INDEX_LIMIT:,} elements")
+        self.sizes = list(map(size, program.sizes))
         self.memory = sum(self.sizes)
         self.inputs = [(n, program.block_of[x]) for n, x in enumerate(program.inputs) if x in program.block_of]
-        self.outputs = [
-            (program.block_of[x], dtype, tuple(map(self.size, shape))) for x, dtype, shape in program.outputs
-        ]
-        self.fixed: dict[Group, tuple[int, int, int, Sequence[Size], bool]] = {}
-
-    def size(self, size: Size) -> int:
-        return evaluate(size, self.values, self._atoms)
-
-    def numbers(self, group: Group) -> tuple[int, int, int, Sequence[Size], bool]:
-        """A kernel's groups, operations, rough cost and integers, and whether some of those depend on a loop's trip."""
-        if group not in self.fixed:
-            task = self.program.tasks[group]
-            integers = tuple(size if varies_in_run(size) else self.size(size) for size in task.integers)
-            largest = max(abs(hint(n)) for n in (*integers, *(self.size(x.buffer.size) for x in group.tensors)))
-            if largest >= _INDEX_LIMIT:
-                raise LimitError(f"{', '.join(group.origins)}: on a GPU, sizes must be below {_INDEX_LIMIT:,}")
-            flops, varies = self.size(group.flops), any(map(varies_in_run, integers))
-            self.fixed[group] = (
-                self.size(task.groups),
-                flops,
-                flops + 16 * self.size(task.info.bytes_moved),
-                integers,
-                varies,
-            )
-        return self.fixed[group]
+        self.outputs = [(program.block_of[x], dtype, tuple(map(size, shape))) for x, dtype, shape in program.outputs]
 
     def __call__(self, arrays: Sequence[Any], run: Run) -> list[Any]:
         program = self.program
@@ -206,7 +203,7 @@ class _Walk:
         )
         self.values = dict(binding.values)
         self.blocks: dict[Buffer | None, Block] = {x: workspace.blocks[n] for x, n in self.program.block_of.items()}
-        self.blocks |= {None: workspace.status, **self.program.constants}
+        self.blocks.update([(None, workspace.status), *self.program.constants.items()])
         self.batch: list[Dispatch] = []
         self.work = self.flops = 0
         self.replays: list[Callable[[], None]] | None = [] if run.observer is None else None
@@ -247,14 +244,17 @@ class _Walk:
 
     def launch(self, group: Group) -> None:
         task, device = self.program.tasks[group], self.program.device
-        groups, flops, work, integers, varies = self.binding.numbers(group)
+        size = self.binding.size
+        work = size(task.work)
         if self.batch and (self.work + work > device.target.work_between_polls or len(self.batch) == _LONGEST_BATCH):
             self.submit()
             device.download([])
             self.run.poll()
-        numbers: Any = tuple(evaluate(size, self.values) for size in integers) if varies else integers
-        self.batch.append(Dispatch(task.kernel, groups, tuple(self.blocks[x] for x in task.buffers), numbers))
-        self.work, self.flops = self.work + work, self.flops + flops
+        integers = tuple(map(_Sizes(self.values).__getitem__ if task.varies else size, task.integers))
+        self.batch.append(
+            Dispatch(task.kernel, size(task.groups), tuple([self.blocks[x] for x in task.buffers]), integers)
+        )
+        self.work, self.flops = self.work + work, self.flops + size(group.flops)
         if self.run.observer is not None:
             replay, self.batch = self.recording(), []
             device.download([])

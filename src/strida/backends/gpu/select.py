@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from strida.backends.gpu import tiling
 from strida.backends.gpu.attention import BlockAttention
-from strida.backends.gpu.kernel import is_aligned
+from strida.backends.gpu.kernel import divides, is_aligned
 from strida.backends.gpu.products import Product
 from strida.backends.gpu.stencil import Stencil
 from strida.backends.gpu.target import Target
@@ -23,7 +23,7 @@ from strida.backends.operands import (
 )
 from strida.ir import build
 from strida.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, is_half
-from strida.ir.primitives import Conv, MatMul, Pool, Scan, Scatter, Sort, Window
+from strida.ir.primitives import Conv, MatMul, Pool, Reduce, Scan, Scatter, Sort, Window
 from strida.ir.sizes import Shape, Size, hint, product
 from strida.ir.tensor import Buffer, Tensor, apply
 from strida.passes.attention import Attention
@@ -32,6 +32,7 @@ from strida.passes.halves import as_stored
 from strida.passes.rewrite import rewrite, scalar_of
 
 _FEW = 4  # rows or columns, which reuse too little to be worth tiles
+_LONG_ROW = 1 << 14  # elements; one group of threads should take no more than this while others idle
 _OPEN_SIZE = 64  # an open size is planned as at least this, as later calls may bring far more than the first
 
 
@@ -62,6 +63,8 @@ class _Selector:
                 return Stencil(op.dtype, op.shape, operands, op.flops, op.op, op.window).tensor
             case Attention():
                 return self.attention(op)
+            case Reduce():
+                return _in_two_rounds(op, self.target)
             case Scatter(op=None):
                 return _last_update_wins(op)
         return None
@@ -170,6 +173,22 @@ def _in_chunks(x: Tensor) -> Tensor:
     once = x.unbroadcast().broadcast((*x.unbroadcast().shape[:-1], x.shape[-1]))
     padded = extended(once.copy(), -1, CHUNK)  # the copy only sets the order in memory, and fuses away
     return (padded if is_aligned(padded, -1, CHUNK) else padded.copy()).broadcast((*x.shape[:-1], padded.shape[-1]))
+
+
+def _in_two_rounds(op: Reduce, target: Target) -> Tensor | None:
+    """A group of threads takes a whole row, so a few long rows are first reduced in pieces."""
+    source, kept = op.operands[0], len(op.shape)
+    across = hint(op.shape[-1]) if kept and source.region.strides[kept - 1] == 1 else 1
+    groups = hint(op.size) // min(across, 32)  # rows that lie side by side share a group
+    wanted = min(4 * target.processors // groups, hint(source.size) // groups // _LONG_ROW)
+    for axis in range(kept, source.rank) if wanted > 3 else ():
+        size = source.shape[axis]
+        counts = [n for n in range(2, min(wanted, hint(size)) + 1) if divides(n, size)]
+        if counts:
+            pieces = source.reshape((*source.shape[:axis], counts[-1], size // counts[-1], *source.shape[axis + 1 :]))
+            partial = build.reduce(op.op, pieces, [n for n in range(kept, pieces.rank) if n != axis], keep=False)
+            return build.reduce(op.op, partial, [-1], keep=False)
+    return None
 
 
 def _last_update_wins(op: Scatter) -> Tensor:

@@ -20,10 +20,7 @@ from strida.kernel.ir import F32, U16, U32, Index, Value
 from strida.passes.schedule import Group
 
 CHUNK = 8  # halves that one copy moves
-import os
-
-X = os.environ.get("X", "AB")
-_FEW_WEIGHTS = 1 << 15  # every group reads the same ones, and they would crowd a few slices of the second cache
+_FEW_WEIGHTS = 1 << 15  # every group reads the same ones, which would crowd a few slices of L2
 _FEW_SUMS = 32  # for each thread; they leave registers free to hold the epilogue's operands early
 
 
@@ -38,14 +35,14 @@ def tensor_product(k: Kernel, group: Group) -> str:
     return "tensor_matmul" if group.anchor.window is None else "tensor_conv"
 
 
-def swizzled(row: Index, column: Index, length: int) -> Index:
+def swizzled(k: Kernel, row: Index, column: Index, length: int) -> Index:
     """Where a chunk lies in a shared tile with rows of `length`. Eight rows' chunks then use all the banks once."""
     chunks = min(length // CHUNK, 8)
-    return row * length + (column // CHUNK ^ row // (8 // chunks) % chunks) * CHUNK
+    return row * length + (k.value(column // CHUNK) ^ row // (8 // chunks) % chunks) * CHUNK
 
 
 def copy_chunk(k: Kernel, target: Value, source: Value, conditions: Sequence[Value], reused: bool = False) -> None:
-    """Starts a copy to shared memory, of zeros unless the conditions hold. What is `reused` stays in the first cache."""
+    """Starts a copy to shared memory, of zeros unless the conditions hold. What is `reused` stays in L1."""
     text = f"cp.async.{'ca' if reused else 'cg'}.shared.global [$1], [$2], 16, $3;"
     k.ptx_effect(text, target, source, k.where(conditions, 16, 0))
 
@@ -129,19 +126,16 @@ class _TensorProduct:
         tile, tap = self.tile, self.windows.column(self.depth(step), self.share.depth_step)
         stage = self.left + step % self.stages * (tile.rows * tile.depth)
         for row, pixel in self.pixels:
-            source, inside = self.windows.locate(pixel, tap)
-            copy_chunk(
-                self.k, stage + swizzled(row, self.column, tile.depth), source, inside, bool(inside) and "A" in X
-            )
+            copy_chunk(self.k, stage + swizzled(self.k, row, self.column, tile.depth), *self.windows.locate(pixel, tap))
 
     def fetch_right(self, step: Index) -> None:
         k, tile, depth = self.k, self.tile, self.depth(step)
         inside = k.bounds(depth, self.windows.depth, self.share.depth_step)
         stage = self.right + step % self.stages * (tile.columns * tile.depth)
-        small = hint(self.share.right.size) <= _FEW_WEIGHTS and "B" in X
+        small = hint(self.share.right.size) <= _FEW_WEIGHTS
         for row, line in self.lines:
             copy_chunk(
-                k, stage + swizzled(row, self.column, tile.depth), line + k.where(inside, depth, 0), inside, small
+                k, stage + swizzled(k, row, self.column, tile.depth), line + k.where(inside, depth, 0), inside, small
             )
 
     def multiply(self, sums: list[list[Value]], stage: Value) -> None:
@@ -150,9 +144,9 @@ class _TensorProduct:
         right = self.right + (stage * tile.columns + self.warp_left) * tile.depth
         totals = [[block.load() for block in line] for line in sums]
         for first in range(0, tile.depth, 16):
-            mine = left + swizzled(lane % 16, lane // 16 * CHUNK + first, tile.depth)
+            mine = left + swizzled(k, lane % 16, lane // 16 * CHUNK + first, tile.depth)
             lefts = [fragment(k, mine + row * tile.depth) for row in range(0, tile.worker_rows, 16)]
-            mine = right + swizzled(lane % 8 + lane // 16 * 8, lane // 8 % 2 * CHUNK + first, tile.depth)
+            mine = right + swizzled(k, lane % 8 + lane // 16 * 8, lane // 8 % 2 * CHUNK + first, tile.depth)
             rights = [fragment(k, mine + row * tile.depth) for row in range(0, tile.worker_columns, 16)]
             for a, line in zip(lefts, totals, strict=True):
                 for number, b in enumerate(rights):
