@@ -75,6 +75,15 @@ def test_random_graphs_compile(family, seed):
     )
 
 
+def test_a_gpu_or_driver_that_is_too_old_is_refused_when_it_is_opened():
+    nvrtc = pytest.importorskip("strida.backends.gpu.nvrtc")
+    nvrtc.check_supported("H100", 90, 13000)
+    with pytest.raises(strida.DeviceError, match="does not compile for V100"):
+        nvrtc.check_supported("V100", 70, 13000)
+    with pytest.raises(strida.DeviceError, match="too old"):
+        nvrtc.check_supported("H100", 90, 12080)
+
+
 @pytest.fixture
 def cuda():
     try:

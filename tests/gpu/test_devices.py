@@ -62,6 +62,8 @@ def test_an_operator_that_onnx_defines_as_a_function_is_pinned_whole(gpu):
 def test_wrong_pins_are_named():
     with pytest.raises(strida.InputError, match="nearest are 'Softmax'"):
         strida.load(LAYERS, placement={"Sofmax": "cpu"})
+    with pytest.raises(strida.InputError, match="takes no placement"):
+        strida.load(LAYERS, device="reference", placement={"Softmax": "cpu"})
     with pytest.raises(strida.InputError, match="one of cpu"):
         strida.load(LAYERS, placement={"Softmax": "gpu"})
 
@@ -183,7 +185,5 @@ import numpy as np, strida
 from strida import expr as E
 print(strida.build(dict(y=E.input("x", (3,)) * 7), device="{gpu.name}")(np.ones(3)))"""
     cache = {"STRIDA_CACHE": str(tmp_path), "STRIDA_CACHE_LIMIT": "100000000"}
-    without_source = (
-        "from strida.backends.gpu.kernel import DIALECTS\nfor each in DIALECTS.values(): each.prelude = '#error'"
-    )
-    assert python(script, **cache) == python(without_source + script, **cache) == "[7. 7. 7.]\n"
+    without_compiling = "from strida.runtime.cache import Binaries; del Binaries.put"
+    assert python(script, **cache) == python(without_compiling + script, **cache) == "[7. 7. 7.]\n"

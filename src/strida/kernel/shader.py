@@ -30,7 +30,7 @@ _WIDEST_ACCESS = 16  # bytes
 
 @dataclass(frozen=True)
 class Shader:
-    """Named after its text, so that identical kernels compile once. The text needs its dialect's prelude."""
+    """Named after its text and the prelude that it needs, so that identical kernels compile once."""
 
     name: str
     text: str
@@ -52,7 +52,7 @@ def emit(builder: Builder, stem: str, dialect: Dialect, threads: int) -> Shader:
     buffers, shared = [m for m in memories if not m.shared], [m for m in memories if m.shared]
     arguments = sum(instruction.op == "argument" for instruction in builder.entry)
     text = "\n".join([*dialect.header(_NAME, buffers, shared, arguments, threads), *printer.lines, "}", ""])
-    name = f"{stem}_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    name = f"{stem}_{hashlib.sha256((dialect.prelude + text).encode()).hexdigest()[:16]}"
     written = tuple(memory.written for memory in buffers)
     return Shader(name, text.replace(_NAME, name), written, threads, sum(memory.bytes for memory in shared))
 

@@ -89,6 +89,8 @@ class Runtime:
         if precision not in PRECISIONS:
             raise InputError(f"there is no precision {precision!r}; choose from {', '.join(PRECISIONS)}")
         if self.device == "reference":
+            if pins:
+                raise InputError("the reference device evaluates every node itself, so it takes no placement")
             from strida.backends.reference import ReferenceBackend
 
             return ReferenceBackend()

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from strida.backends.gpu import dlpack
-from strida.backends.gpu.device import Binaries, Block, Device
+from strida.backends.gpu.device import Binaries, Block, Device, Loaded, TooManyThreads, as_bytes
 from strida.backends.gpu.draft import Draft
 from strida.backends.gpu.kernel import Failure
 from strida.backends.gpu.ordering import LONGEST_SORT
-from strida.backends.gpu.program import GpuProgram, Task, Workspace, as_bytes
+from strida.backends.gpu.program import GpuProgram, Task
+from strida.backends.gpu.target import FEWEST_THREADS
+from strida.backends.gpu.workspace import Workspace
 from strida.backends.interface import DeviceArray, Run
 from strida.backends.weights import ConstantStore, digests_of
 from strida.errors import LimitError
@@ -25,7 +28,11 @@ from strida.ir.tensor import Buffer, Map, Tensor
 from strida.passes.memory import plan_arena
 from strida.passes.schedule import Control, Step
 
+if TYPE_CHECKING:
+    from strida.backends.gpu.cuda import CudaDevice
+
 _HALVES = {"fp16": "float16", "bf16": "bfloat16"}
+_LARGE_WEIGHTS = 1 << 20  # bytes
 
 
 class GpuBackend:
@@ -54,8 +61,7 @@ class GpuBackend:
                 raise LimitError(
                     f"{', '.join(group.origins)}: it reads more tensors than {device.description} can bind"
                 )
-        kernels, new = device.load([call.shader for call in draft.calls.values()], self.binaries, run.poll)
-        run.kernels_compiled += new
+        kernels = self._loaded(draft, run)
         reported = (x.origin for call in draft.calls.values() for x in call.arguments if isinstance(x, Failure))
         failures = {origin: number for number, origin in enumerate(dict.fromkeys(reported), 1)}
         tasks = {}
@@ -72,6 +78,19 @@ class GpuBackend:
             device, self.workspaces, draft.steps, tasks, inputs, results, constants, sizes, block_of, list(failures)
         )
 
+    def _loaded(self, draft: Draft, run: Run) -> dict[str, Loaded]:
+        target = self.device.target
+        while True:
+            try:
+                kernels, new = self.device.load([call.shader for call in draft.calls.values()], self.binaries, run.poll)
+            except TooManyThreads:
+                if target.threads <= FEWEST_THREADS:
+                    raise
+                draft.generate(target := replace(target, threads=target.threads // 2), run.poll)
+            else:
+                run.kernels_compiled += new
+                return kernels
+
     def _uploaded(self, buffers: Sequence[Buffer], run: Run) -> dict[Buffer, Block]:
         """One at a time, so that the host never holds a second copy of all the weights."""
         digests, blocks = digests_of(buffers), {}
@@ -80,6 +99,8 @@ class GpuBackend:
                 _, content = ConstantStore().fold([buffer], run.poll)[buffer]
                 block = self.device.take(content.size)
                 self.device.upload(block, content)
+                if content.size >= _LARGE_WEIGHTS:
+                    self.device.download([])  # until then, wgpu keeps a copy
             blocks[buffer] = self.weights[digests[buffer]] = block
         return blocks
 
@@ -87,7 +108,7 @@ class GpuBackend:
 class CudaBackend(GpuBackend):
     """It can also take its inputs from the GPU's memory, and leave its outputs there."""
 
-    device: Any
+    device: CudaDevice
 
     def borrow(self, value: Any) -> DeviceArray | Array | None:
         return dlpack.borrow(self.device, value)

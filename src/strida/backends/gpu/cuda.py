@@ -56,6 +56,7 @@ class CudaDevice(Device):
             capability=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
         )
         name = _checked(driver.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
+        nvrtc.check_supported(name, target.capability, _checked(driver.cuDriverGetVersion()))
         super().__init__("cuda", target, name, False, _checked(driver.cuDeviceTotalMem(device)))
         self.context = _checked(driver.cuDevicePrimaryCtxRetain(device))
         self.capturing = threading.Lock()

@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from strida.backends.gpu.target import Target
 from strida.errors import DeviceError
 from strida.ir.dtypes import Array
@@ -23,6 +25,10 @@ _RECENT_KERNELS = 256  # stay loaded after their last model is gone
 
 class OutOfMemory(DeviceError):
     pass
+
+
+class TooManyThreads(DeviceError):
+    """A kernel needs so many registers that its group must be smaller than the device's largest."""
 
 
 class Block:
@@ -51,6 +57,11 @@ class Dispatch(NamedTuple):
     integers: tuple[int, ...]
 
 
+def as_bytes(array: Array) -> Array:
+    """As devices take and fill it."""
+    return array.reshape(-1).view(np.uint8)
+
+
 class Binaries(Protocol):
     """Keeps compiled code between processes."""
 
@@ -75,8 +86,8 @@ class Device(ABC):
     def allocate(self, size: int) -> Any:
         """Raises OutOfMemory if there is no room."""
 
-    @abstractmethod
-    def release(self, handle: Any) -> None: ...
+    def release(self, handle: Any) -> None:  # noqa: B027
+        """Needed only if the memory is not freed with the handle's last reference."""
 
     @abstractmethod
     def upload(self, block: Block, array: Array) -> None:
@@ -87,9 +98,8 @@ class Device(ABC):
         """Waits for all earlier work, even if there are no pairs, and fills each array from the start of its block."""
 
     @abstractmethod
-    def compile(
-        self, shaders: Sequence[Shader], binaries: Binaries | None, poll: Callable[[], None]
-    ) -> list[Loaded]: ...
+    def compile(self, shaders: Sequence[Shader], binaries: Binaries | None, poll: Callable[[], None]) -> list[Loaded]:
+        """May raise TooManyThreads."""
 
     @abstractmethod
     def record(self, dispatches: Sequence[Dispatch]) -> Callable[[], None]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from strida.backends.gpu.device import Block
 from strida.backends.interface import DeviceArray
 from strida.errors import InputError
 from strida.ir.dtypes import Array, DType, named
@@ -77,6 +78,18 @@ class CudaArray(DeviceArray):
         tensor = _Tensor.from_address(_content(capsule, b"dltensor"))
         tensor.device_type, (tensor.code, tensor.bits) = _CUDA, kind
         return capsule
+
+
+def copy_into(block: Block, array: CudaArray) -> None:
+    array._device.copy(block.handle, array._address, array.nbytes)
+
+
+def copy_of(device: CudaDevice, source: Block, shape: tuple[int, ...], dtype: DType) -> CudaArray:
+    """The tensor at the start of `source`, in memory of its own."""
+    size = math.prod(shape) * dtype.itemsize
+    block = device.take(size)
+    device.copy(block.handle, source.handle, size)
+    return CudaArray(device, block.handle, shape, dtype, block)
 
 
 def borrow(device: CudaDevice, value: Any) -> CudaArray | Array | None:

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from strida.backends.gpu.target import Target
 from strida.backends.kernel import PlanKernel
@@ -143,7 +143,7 @@ class Kernel(PlanKernel):
     def where(self, conditions: Sequence[Value], value: Operand, otherwise: Operand) -> Value:
         return self.select(every(conditions), value, otherwise) if conditions else self.value(value)
 
-    def provided(self, conditions: Sequence[Value]) -> Any:
+    def provided(self, conditions: Sequence[Value]) -> contextlib.AbstractContextManager[object]:
         return self.when(every(conditions)) if conditions else contextlib.nullcontext()
 
 

@@ -15,6 +15,15 @@ def version() -> str:
         raise DeviceError("NVRTC, CUDA's compiler, was not found; pip install 'strida[cuda]'") from error
 
 
+def check_supported(gpu: str, capability: int, driver_version: int) -> None:
+    """Refuses a GPU that could not run what is compiled. CUDA numbers its drivers as 1000 * major + 10 * minor."""
+    compiler, major = version(), nvrtc.nvrtcVersion()[1]
+    if capability not in nvrtc.nvrtcGetSupportedArchs()[1]:
+        raise DeviceError(f"NVRTC {compiler} does not compile for {gpu} (sm_{capability}); try vulkan or opencl")
+    if driver_version < 1000 * major:
+        raise DeviceError(f"the driver of {gpu} is too old for CUDA {major}; update it, or try vulkan or opencl")
+
+
 def compile_kernels(text: str, capability: int) -> bytes:
     """Only what the source spells as `fma` is fused, as `x*y - x*y` must be 0."""
     options = [f"--gpu-architecture=sm_{capability}".encode(), b"--fmad=false", b"--disable-warnings"]

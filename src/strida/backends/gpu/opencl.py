@@ -2,45 +2,49 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import pyopencl as cl
+from pyopencl.tools import ImmediateAllocator
 
-from strida.backends.gpu.device import Binaries, Block, Device, Dispatch, Loaded, OutOfMemory
+from strida.backends.gpu.device import Binaries, Block, Dispatch, Loaded, OutOfMemory, TooManyThreads
+from strida.backends.gpu.guarded import GuardedDevice, guarded
 from strida.backends.gpu.kernel import DIALECTS
-from strida.backends.gpu.target import Target
+from strida.backends.gpu.target import FEWEST_THREADS, Target
 from strida.errors import DeviceError
 from strida.ir.dtypes import Array
 from strida.kernel.shader import Shader
 
-
-@contextmanager
-def _translated() -> Iterator[None]:
-    try:
-        yield
-    except cl.MemoryError as error:
-        raise OutOfMemory(f"the OpenCL device is out of memory: {error}") from error
-    except cl.Error as error:
-        raise DeviceError(f"OpenCL failed: {error}") from error
+_OUT_OF_MEMORY = cl.status_code.OUT_OF_RESOURCES, cl.status_code.OUT_OF_HOST_MEMORY
 
 
-def _best_device() -> Any:
+def _most_threads(device: cl.Device) -> int:
+    return min(device.max_work_group_size, device.max_work_item_sizes[0])
+
+
+def _best_device() -> cl.Device:
     """A GPU before anything else, and then the one with the most processors."""
-    devices: list[Any] = []
     try:
-        devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
+        platforms = cl.get_platforms()
     except cl.Error as error:
         raise DeviceError(f"no OpenCL driver was found ({error}); install the one from your GPU's maker") from error
+    devices: list[cl.Device] = []
+    for platform in platforms:
+        with suppress(cl.Error):  # one broken driver should not hide the others
+            devices += [
+                x for x in platform.get_devices() if x.compiler_available and _most_threads(x) >= FEWEST_THREADS
+            ]
     if not devices:
-        raise DeviceError("no OpenCL driver offers a device; install the one from your GPU's maker")
+        raise DeviceError("no OpenCL driver offers a usable device; install the one from your GPU's maker")
     return max(devices, key=lambda device: (bool(device.type & cl.device_type.GPU), device.max_compute_units))
 
 
-class OpenClDevice(Device):
+class OpenClDevice(GuardedDevice):
     def __init__(self) -> None:
         device = self.device = _best_device()
         is_software = bool(device.type & cl.device_type.CPU)
@@ -49,7 +53,7 @@ class OpenClDevice(Device):
             processors=device.max_compute_units,
             shared_bytes=min(device.local_mem_size, 48 << 10),
             work_between_polls=10**8 if is_software else 10**9 * device.max_compute_units,
-            threads=min(1 << device.max_work_group_size.bit_length() - 1, 256),
+            threads=min(1 << _most_threads(device).bit_length() - 1, 256),
             most_buffers=device.max_parameter_size // 16,  # half of the room is left for integers
             has_int64=device.profile == "FULL_PROFILE" or "cles_khr_int64" in device.extensions,
             has_float64="cl_khr_fp64" in device.extensions,
@@ -59,55 +63,76 @@ class OpenClDevice(Device):
         )
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self.options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
-        with _translated():
-            self.context = cl.Context([device])
-            self.queue = cl.CommandQueue(self.context)
+        self._open()
 
+    def translated(self, error: Exception) -> DeviceError | None:
+        if not isinstance(error, cl.Error):
+            return None
+        if isinstance(error, cl.MemoryError) or getattr(error, "code", None) in _OUT_OF_MEMORY:
+            return OutOfMemory(f"{self.description} is out of memory: {error}")
+        return DeviceError(f"{self.description} failed: {error}")
+
+    @guarded
+    def _open(self) -> None:
+        self.context = cl.Context([self.device])
+        self.queue = cl.CommandQueue(self.context)
+        self.allocator = ImmediateAllocator(self.queue)
+
+    @guarded
     def allocate(self, size: int) -> Any:
-        with _translated():
-            return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
+        """At once. A plain buffer gets its memory on first use, when it is too late for the pool to make room."""
+        return self.allocator(size)
 
-    def release(self, handle: Any) -> None:
-        with _translated():
-            handle.release()
-
+    @guarded
     def upload(self, block: Block, array: Array) -> None:
-        with _translated():
-            cl.enqueue_copy(self.queue, block.handle, array)
+        cl.enqueue_copy(self.queue, block.handle, array)
 
+    @guarded
     def download(self, pairs: Sequence[tuple[Block, Array]]) -> None:
-        with _translated():
-            for block, array in pairs:
-                cl.enqueue_copy(self.queue, array, block.handle)
-            self.queue.finish()
+        for block, array in pairs:
+            cl.enqueue_copy(self.queue, array, block.handle)
+        self.queue.finish()
 
+    @guarded
     def compile(self, shaders: Sequence[Shader], binaries: Binaries | None, poll: Callable[[], None]) -> list[Loaded]:
         """As one program, since starting the compiler takes longer than most kernels do."""
-        key = f"{self.description} {self.device.driver_version} {[shader.name for shader in shaders]}"
-        binary = binaries and binaries.get(key)
-        source = DIALECTS["opencl"].prelude + "".join(shader.text for shader in shaders)
-        with _translated(), warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            program = cl.Program(self.context, [self.device], [binary]) if binary else cl.Program(self.context, source)
-            program = program.build(self.options, cache_dir=False)  # type: ignore[arg-type]
-            if binaries and not binary:
-                binaries.put(key, program.get_info(cl.program_info.BINARIES)[0])
+        key, program = f"{self.device.driver_version} {[shader.name for shader in shaders]}", None
+        if binary := binaries and binaries.get(key):
+            with suppress(cl.Error):  # a driver may refuse what it made before an update
+                program = self._built(cl.Program(self.context, [self.device], [binary]))
+        if program is None:
+            source = DIALECTS["opencl"].prelude + "".join(shader.text for shader in shaders)
+            program = self._built(cl.Program(self.context, source))
+            if binaries:
+                binaries.put(key, program.binaries[0])
+        for shader in shaders:
+            if (most := self._most_threads_for(cl.Kernel(program, shader.name))) < shader.threads:
+                raise TooManyThreads(
+                    f"{shader.name} needs {shader.threads} threads, and {self.description} gives {most}"
+                )
         return [Loaded(shader, program) for shader in shaders]
 
+    def _built(self, program: cl.Program) -> cl.Program:
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            program.build(self.options, cache_dir=False)  # type: ignore[arg-type]
+        return program
+
+    def _most_threads_for(self, kernel: cl.Kernel) -> int:
+        return kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device)
+
+    @guarded
     def record(self, dispatches: Sequence[Dispatch]) -> Callable[[], None]:
         """Each dispatch gets a kernel object of its own, which holds its arguments."""
         launches = []
-        with _translated():
-            for loaded, groups, blocks, integers in dispatches:
-                kernel, threads = cl.Kernel(loaded.handle, loaded.shader.name), loaded.shader.threads
-                for number, argument in enumerate(
-                    [*(x.handle for x in blocks), *(struct.pack("i", n) for n in integers)]
-                ):
-                    kernel.set_arg(number, argument)
-                launches.append((self.queue, kernel, (groups * threads,), (threads,)))
+        for loaded, groups, blocks, integers in dispatches:
+            kernel, threads = cl.Kernel(loaded.handle, loaded.shader.name), loaded.shader.threads
+            arguments = [*(block.handle for block in blocks), *(struct.pack("i", n) for n in integers)]
+            for number, argument in enumerate(arguments):
+                kernel.set_arg(number, argument)
+            launches.append((kernel, groups * threads, threads))
+        return functools.partial(self._replay, launches)
 
-        def replay() -> None:
-            with _translated():
-                for launch in launches:
-                    cl.enqueue_nd_range_kernel(*launch)
-
-        return replay
+    @guarded
+    def _replay(self, launches: Sequence[tuple[cl.Kernel, int, int]]) -> None:
+        for kernel, total, threads in launches:
+            cl.enqueue_nd_range_kernel(self.queue, kernel, (total,), (threads,))

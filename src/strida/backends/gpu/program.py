@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import time
-import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from strida.backends.gpu.device import Block, Device, Dispatch, Loaded
-from strida.backends.gpu.dlpack import CudaArray
+from strida.backends.gpu import dlpack
+from strida.backends.gpu.device import Block, Device, Dispatch, Loaded, as_bytes
+from strida.backends.gpu.workspace import Script, Workspace
 from strida.backends.interface import Launch, Run, StepInfo
 from strida.errors import LimitError, index_error
 from strida.ir.dtypes import Array, DType
@@ -23,9 +22,11 @@ from strida.ir.sizes import Shape, Size, evaluate, varies_in_run
 from strida.ir.tensor import Buffer, Tensor
 from strida.passes.schedule import Group, Step, storage_of
 
+if TYPE_CHECKING:
+    from strida.backends.gpu.cuda import CudaDevice
+
 _LONGEST_BATCH = 1024  # kernels
 _MOST_RECORDINGS = 64  # for one set of sizes
-_MOST_SCRIPTS = 32  # sets of sizes
 _PER_BYTE = 16  # operations that take about as long as moving one
 _INDEX_LIMIT = 2**31 - 2**16  # less what a grid may overhang
 
@@ -39,39 +40,6 @@ class Task:
         self.info, self.kernel, self.groups, self.buffers, self.integers = info, kernel, groups, buffers, integers
         self.varies = any(map(varies_in_run, integers))  # from one trip of a loop to the next
         self.work = info.flops + _PER_BYTE * info.bytes_moved
-
-
-@dataclass
-class Script:
-    """What is kept of the runs at one set of sizes, in one workspace."""
-
-    recordings: dict[tuple[Dispatch, ...], Callable[[], None]] = field(default_factory=dict)
-    whole: list[Callable[[], None]] | None = None  # all of a run, if its path does not depend on data
-    flops: int = 0
-
-
-class Workspace:
-    """The memory of one run at a time. All of a model's plans use the same blocks, which grow as they need to."""
-
-    def __init__(self, device: Device) -> None:
-        self.device = device
-        self.blocks: list[Block] = []
-        self.status = device.take(4)
-        self.status_is_clear = False
-        self.scripts: weakref.WeakKeyDictionary[object, Script] = weakref.WeakKeyDictionary()
-
-    def script(self, binding: object, sizes: Sequence[int]) -> Script:
-        if script := self.scripts.get(binding):
-            return script
-        for number, size in enumerate(sizes):
-            if number == len(self.blocks):
-                self.blocks.append(self.device.take(size))
-            elif self.blocks[number].size < size:  # with room to spare, as it is likely to grow again
-                self.scripts.clear()
-                self.blocks[number] = self.device.take(max(size, min(size + size // 4, self.device.largest_block)))
-        if len(self.scripts) >= _MOST_SCRIPTS:
-            self.scripts.clear()
-        return self.scripts.setdefault(binding, Script())
 
 
 @dataclass
@@ -147,10 +115,10 @@ class _Binding:
             program.workspaces.append(workspace)
 
     def give(self, workspace: Workspace, arrays: Sequence[Any]) -> None:
-        device: Any = self.program.device
+        device = self.program.device
         for number, place in self.inputs:
-            if isinstance(array := arrays[number], CudaArray):
-                device.copy(workspace.blocks[place].handle, array._address, array.nbytes)
+            if isinstance(array := arrays[number], dlpack.CudaArray):
+                dlpack.copy_into(workspace.blocks[place], array)
             elif array.size:
                 device.upload(workspace.blocks[place], as_bytes(array))
         if self.program.failures:
@@ -159,18 +127,15 @@ class _Binding:
             workspace.status_is_clear = False  # until this run has ended well
 
     def take(self, workspace: Workspace, run: Run) -> list[Any]:
-        device: Any = self.program.device
+        device, pairs = self.program.device, []
         results: list[Any] = []
-        pairs = []
         for place, dtype, shape in self.outputs:
-            source, size = workspace.blocks[place], math.prod(shape) * dtype.itemsize
-            if run.stays_on_device and self.program.device.target.language == "cuda":
-                block = device.take(size)
-                device.copy(block.handle, source.handle, size)
-                results.append(CudaArray(device, block.handle, shape, dtype, block))
+            source = workspace.blocks[place]
+            if run.stays_on_device and device.target.language == "cuda":
+                results.append(dlpack.copy_of(cast("CudaDevice", device), source, shape, dtype))
             else:
                 results.append(np.empty(shape, dtype))
-                pairs += [(source, as_bytes(results[-1]))] if size else []
+                pairs += [(source, as_bytes(results[-1]))] if results[-1].size else []
         self.fetch(workspace, pairs)
         workspace.status_is_clear |= bool(self.program.failures)
         return results
@@ -186,26 +151,18 @@ class _Binding:
             raise index_error(self.program.failures[status[0] - 1])
 
 
-def as_bytes(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8)
-
-
 class _Walk:
     """One pass through the steps. Kernels wait in a batch until a condition has to be read, or the batch is long."""
 
     def __init__(self, binding: _Binding, workspace: Workspace, script: Script, run: Run) -> None:
-        self.binding, self.program, self.workspace, self.script, self.run = (
-            binding,
-            binding.program,
-            workspace,
-            script,
-            run,
-        )
+        self.binding, self.program = binding, binding.program
+        self.workspace, self.script, self.run = workspace, script, run
         self.values = dict(binding.values)
         self.blocks: dict[Buffer | None, Block] = {x: workspace.blocks[n] for x, n in self.program.block_of.items()}
         self.blocks.update([(None, workspace.status), *self.program.constants.items()])
         self.batch: list[Dispatch] = []
         self.work = self.flops = 0
+        # All that was submitted, for as long as a later run could simply repeat it.
         self.replays: list[Callable[[], None]] | None = [] if run.observer is None else None
 
     def all(self) -> None:
@@ -276,6 +233,7 @@ class _Walk:
         if self.batch:
             replay, self.batch, self.work = self.recording(), [], 0
             replay()
-            self.replays = (
-                None if self.replays is None or len(self.replays) == _MOST_RECORDINGS else [*self.replays, replay]
-            )
+            if self.replays is not None and len(self.replays) < _MOST_RECORDINGS:
+                self.replays.append(replay)
+            else:
+                self.replays = None

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+FEWEST_THREADS = 64  # in a group; the smallest tile needs as many
+
 
 @dataclass(frozen=True)
 class Target:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
-from strida.backends.gpu.device import Binaries, Block, Device, Dispatch, Loaded, OutOfMemory
+from strida.backends.gpu.device import Binaries, Block, Dispatch, Loaded, OutOfMemory
+from strida.backends.gpu.guarded import GuardedDevice, guarded
 from strida.backends.gpu.kernel import DIALECTS
 from strida.backends.gpu.target import Target
 from strida.errors import DeviceError
@@ -23,10 +25,17 @@ from strida.kernel.shader import Shader
 # wgpu does not say how many processors an adapter has. These are a guess by its kind, the least wanted first.
 _PROCESSORS = {"CPU": 2, "Unknown": 16, "IntegratedGPU": 16, "DiscreteGPU": 96}
 _WORD = 4  # bytes; every copy is made of whole ones
+_MOST_ENCODED = 256  # each takes several of the 4,096 unsubmitted command buffers past which Metal's device is lost
 _ADVICE = {"Vulkan": "install your GPU's Vulkan driver and the Vulkan loader", "Metal": "Metal needs macOS"}
 
 
-class WebGpuDevice(Device):
+@dataclass(eq=False)
+class _Recording:
+    commands: list[tuple[wgpu.GPUComputePipeline, wgpu.GPUBindGroup, tuple[int, int]]]
+    has_run: bool = False
+
+
+class WebGpuDevice(GuardedDevice):
     def __init__(self, api: str) -> None:
         with suppress(RuntimeError):  # the program may be using wgpu itself, and then its choice stands
             set_instance_extras(backends=["Vulkan", "Metal"], flags=["DiscardHalLabels"])
@@ -49,50 +58,51 @@ class WebGpuDevice(Device):
         largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]) // 256 * 256
         super().__init__(api.lower(), target, f"{info['device']} ({api})", is_software, largest)
         self.uniform_step = max(limits["min-uniform-buffer-offset-alignment"], 16)
-        self.lock = threading.RLock()
-        self.staging: Any = None
-        with self.using():
-            self.device: Any = adapter.request_device_sync(required_features=["shader-int64"] * target.has_int64)
+        self.staging: wgpu.GPUBuffer | None = None
+        self.mappings: list[object] = []  # wgpu calls each back, even if a signal's handler has ended the wait for it
+        self.encoded: weakref.WeakKeyDictionary[_Recording, wgpu.GPUCommandBuffer] = weakref.WeakKeyDictionary()
+        self.device = self._open(adapter)
 
-    @contextmanager
-    def using(self) -> Iterator[None]:
-        try:
-            with self.lock:
-                yield
-        except wgpu.GPUOutOfMemoryError as error:
-            raise OutOfMemory(f"{self.description} is out of memory: {error}") from error
-        except (wgpu.GPUError, wgpu.GPUPipelineError, RuntimeError) as error:
-            raise DeviceError(f"{self.description} failed: {error}") from error
+    def translated(self, error: Exception) -> DeviceError | None:
+        if isinstance(error, wgpu.GPUOutOfMemoryError):
+            return OutOfMemory(f"{self.description} is out of memory: {error}")
+        if isinstance(error, wgpu.GPUError | wgpu.GPUPipelineError | RuntimeError):
+            return DeviceError(f"{self.description} failed: {error}")
+        return None
 
+    @guarded
+    def _open(self, adapter: wgpu.GPUAdapter) -> Any:
+        """With all of the adapter's limits, as none are named."""
+        return adapter.request_device_sync(required_features=["shader-int64"] * self.target.has_int64)
+
+    @guarded
     def allocate(self, size: int) -> Any:
-        with self.using():
-            return self.device.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
+        return self.device.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
 
-    def release(self, handle: Any) -> None:
-        """wgpu frees it once the last reference, and the last work that uses it, are gone."""
-
+    @guarded
     def upload(self, block: Block, array: Array) -> None:
         whole = np.pad(array, (0, -array.size % _WORD)) if array.size % _WORD else array
-        with self.using():
-            self.device.queue.write_buffer(block.handle, 0, whole)
+        self.device.queue.write_buffer(block.handle, 0, whole)
 
+    @guarded
     def download(self, pairs: Sequence[tuple[Block, Array]]) -> None:
         """Through one buffer, as each wait for a mapping is slow."""
         sizes = [array.size + -array.size % 8 for _, array in pairs]
         starts, needed = np.cumsum([0, *sizes]).tolist(), max(sum(sizes), 8)
-        with self.using():
-            staging, self.staging = self.staging, None  # one that is interrupted while it maps is not used again
-            if staging is None or not needed <= staging.size <= max(4 * needed, 1 << 24):
-                staging = self.device.create_buffer(size=needed, usage="MAP_READ|COPY_DST")
-            encoder = self.device.create_command_encoder()
-            encoder.clear_buffer(staging, 0, 8)  # so that the mapping waits, even with nothing to copy
-            for (block, _), start, size in zip(pairs, starts, sizes, strict=False):
-                encoder.copy_buffer_to_buffer(block.handle, 0, staging, start, size)
-            self.device.queue.submit([encoder.finish()])
-            staging.map_sync("READ", 0, needed)
-            content = np.frombuffer(staging.read_mapped(0, needed), np.uint8)
-            staging.unmap()
-            self.staging = staging
+        staging, self.staging = self.staging, None  # one that is interrupted while it maps is not used again
+        if staging is None or not needed <= staging.size <= max(4 * needed, 1 << 24):
+            staging = self.device.create_buffer(size=needed, usage="MAP_READ|COPY_DST")
+        encoder = self.device.create_command_encoder()
+        encoder.clear_buffer(staging, 0, 8)  # so that the mapping waits, even with nothing to copy
+        for (block, _), start, size in zip(pairs, starts, sizes, strict=False):
+            encoder.copy_buffer_to_buffer(block.handle, 0, staging, start, size)
+        self.device.queue.submit([encoder.finish()])
+        self.mappings.append(mapping := staging.map_async("READ", 0, needed))
+        mapping.sync_wait()
+        self.mappings.clear()
+        content = np.frombuffer(staging.read_mapped(0, needed), np.uint8)
+        staging.unmap()
+        self.staging = staging
         for (_, array), start in zip(pairs, starts, strict=False):
             array[:] = content[start : start + array.size]
 
@@ -101,52 +111,45 @@ class WebGpuDevice(Device):
         kernels = []
         for shader in shaders:
             poll()
-            with self.using():
-                module = self.device.create_shader_module(code=DIALECTS["wgsl"].prelude + shader.text)
-                bindings, layout = _layouts(self.device, shader.written)
-                pipeline = self.device.create_compute_pipeline(layout=layout, compute={"module": module})
-            kernels.append(Loaded(shader, (pipeline, bindings)))
+            kernels.append(self._loaded(shader))
         return kernels
 
+    @guarded
+    def _loaded(self, shader: Shader) -> Loaded:
+        module = self.device.create_shader_module(code=DIALECTS["wgsl"].prelude + shader.text)
+        bindings, layout = _layouts(self.device, shader.written)
+        pipeline = self.device.create_compute_pipeline(layout=layout, compute={"module": module})
+        return Loaded(shader, (pipeline, bindings))
+
+    @guarded
     def record(self, dispatches: Sequence[Dispatch]) -> Callable[[], None]:
         integers = [[each.groups, *each.integers] for each in dispatches]
         size = -(-4 * max(map(len, integers)) // self.uniform_step) * self.uniform_step
         table = np.array([row + [0] * (size // 4 - len(row)) for row in integers], np.int32)
-        commands = []
-        with self.using():
-            uniforms = self.device.create_buffer_with_data(data=table, usage="UNIFORM")
-            for number, (kernel, groups, blocks, _) in enumerate(dispatches):
-                pipeline, layout = kernel.handle
-                resources = [
-                    *({"buffer": x.handle} for x in blocks),
-                    {"buffer": uniforms, "offset": number * size, "size": size},
-                ]
-                entries = [{"binding": place, "resource": resource} for place, resource in enumerate(resources)]
-                bindings = self.device.create_bind_group(layout=layout, entries=entries)
-                commands.append((pipeline, bindings, (min(groups, GRID_WIDTH), -(-groups // GRID_WIDTH))))
-        return _Replay(self, commands)
+        uniforms, commands = self.device.create_buffer_with_data(data=table, usage="UNIFORM"), []
+        for number, (kernel, groups, blocks, _) in enumerate(dispatches):
+            pipeline, layout = kernel.handle
+            resources = [{"buffer": block.handle} for block in blocks]
+            resources.append({"buffer": uniforms, "offset": number * size, "size": size})
+            entries = [{"binding": place, "resource": resource} for place, resource in enumerate(resources)]
+            bindings = self.device.create_bind_group(layout=layout, entries=entries)
+            commands.append((pipeline, bindings, (min(groups, GRID_WIDTH), -(-groups // GRID_WIDTH))))
+        return functools.partial(self._replay, _Recording(commands))
 
+    @guarded
+    def _replay(self, recording: _Recording) -> None:
+        """A command buffer can be submitted only once. So the next is encoded while the device works on this one."""
+        self.device.queue.submit([self.encoded.pop(recording, None) or self._encode(recording)])
+        if recording.has_run:
+            if len(self.encoded) >= _MOST_ENCODED:
+                self.encoded.clear()
+            self.encoded[recording] = self._encode(recording)
+        recording.has_run = True
 
-class _Replay:
-    """A command buffer can be submitted only once. So the next is encoded while the device works on this one."""
-
-    def __init__(self, device: WebGpuDevice, commands: Sequence[tuple[Any, Any, tuple[int, int]]]) -> None:
-        self.device, self.commands = device, commands
-        self.ready: Any = None
-        self.calls = 0
-
-    def __call__(self) -> None:
-        with self.device.using():
-            ready, self.ready = self.ready, None
-            self.device.device.queue.submit([ready or self.encode()])
-            self.calls += 1
-            if self.calls > 1:
-                self.ready = self.encode()
-
-    def encode(self) -> Any:
-        encoder = self.device.device.create_command_encoder()
+    def _encode(self, recording: _Recording) -> Any:
+        encoder = self.device.create_command_encoder()
         compute = encoder.begin_compute_pass()
-        for pipeline, bindings, grid in self.commands:
+        for pipeline, bindings, grid in recording.commands:
             compute.set_pipeline(pipeline)
             compute.set_bind_group(0, bindings)
             compute.dispatch_workgroups(*grid)

@@ -19,9 +19,10 @@ _FUNCTIONS = {"fabs": "abs", "rint": "round"}
 class Wgsl(Dialect):
     """The last binding holds integers: the number of groups, and then the arguments."""
 
-    # Infinities and NaN cannot be constants, but a function may give them.
+    # Infinities and NaN cannot be constants, and Metal's fast maths may drop whatever it sees using one. So they
+    # take a bit from the number of groups, which the compiler cannot know to be 0.
     prelude = """\
-fn float_of(bits: u32) -> f32 { return bitcast<f32>(bits); }
+fn float_of(bits: u32) -> f32 { return bitcast<f32>(bits | (bitcast<u32>(integers[0][0]) >> 31u)); }
 fn from_half(x: u32) -> f32 { return unpack2x16float(x).x; }
 """
     barrier = "workgroupBarrier();"

@@ -1,0 +1,93 @@
+"""What drivers and their bindings may do: refuse, run out, and be interrupted."""
+
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+
+import strida
+from strida import expr as E
+from strida.backends.gpu.device import TooManyThreads
+from tests.support import assert_same, random
+
+
+def only(gpu, *languages):
+    if gpu.target.language not in languages:
+        pytest.skip(f"it concerns only {' and '.join(languages)}")
+
+
+def scaling(gpu, factor):
+    """Each factor makes a kernel that the process has not compiled before."""
+    return strida.build({"y": E.input("x", ("n",)) * factor}, device=gpu.name)
+
+
+def test_ctrl_c_is_not_lost_in_a_destructor_of_wgpu(gpu):
+    only(gpu, "wgsl")
+    model, x = scaling(gpu, 2), random(9)
+    model(x)
+    kind = type(gpu.device.create_command_encoder())
+    with (
+        mock.patch.object(kind, "__del__", lambda _: signal.raise_signal(signal.SIGINT)),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        model(x)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert_same(model(x), 2 * x)
+
+
+def test_at_exit_other_threads_are_waited_for_and_then_kept_out(gpu):
+    only(gpu, "wgsl", "opencl")
+    model, x = scaling(gpu, 2), random(9)
+    with mock.patch.object(gpu, "exiting_thread", None), ThreadPoolExecutor(1) as pool:
+        with gpu.lock:
+            (exiting := threading.Thread(target=gpu.shut_out_other_threads)).start()
+            exiting.join(0.05)
+            assert exiting.is_alive()
+        exiting.join()
+        gpu.shut_out_other_threads()
+        assert isinstance(pool.submit(model, x).exception(), SystemExit)
+        assert_same(model(x), 2 * x)
+
+
+def test_few_command_buffers_wait_to_be_submitted(gpu):
+    only(gpu, "wgsl")
+    model = scaling(gpu, 2)
+    with mock.patch("strida.backends.gpu.webgpu._MOST_ENCODED", 3):
+        for x in [random(size) for size in range(2, 9)] * 3:
+            assert_same(model(x), 2 * x)
+        assert 0 < len(gpu.encoded) <= 3
+
+
+def test_a_kernel_that_gets_fewer_threads_than_the_device_has(gpu):
+    only(gpu, "opencl")
+    x, data = E.input("x", (300, 70)), random(300, 70)
+    results = {"sums": E.sum(x * 3.25, 0), "turned": x.T + 3.25}
+    with mock.patch.object(gpu, "compile", side_effect=TooManyThreads("few")), pytest.raises(strida.DeviceError):
+        strida.build(results, device=gpu.name)(data)
+    with mock.patch.object(gpu, "_most_threads_for", return_value=128):
+        sums, turned = strida.build(results, device=gpu.name)(data)
+    assert_same(sums, (data * 3.25).sum(0), atol=1e-3)
+    assert_same(turned, data.T + 3.25)
+
+
+def test_a_cached_binary_that_the_driver_refuses_is_replaced(gpu):
+    only(gpu, "opencl")
+    binaries = mock.Mock(**{"get.return_value": b"from another driver" * 9})
+    model, x = scaling(gpu, 4.75), random(9)
+    model._compiled.backend.backends[gpu.name].binaries = binaries
+    assert_same(model(x), 4.75 * x)
+    assert binaries.put.called
+
+
+def test_the_pool_makes_room_when_opencl_runs_out(gpu):
+    only(gpu, "opencl")
+    import pyopencl as cl
+
+    gpu.take(1)
+    failure = cl.RuntimeError(cl._cl._ErrorRecord(routine="migrate", code=cl.status_code.OUT_OF_RESOURCES, msg=""))
+    with mock.patch.object(gpu, "allocator", side_effect=[failure, gpu.allocator(3 << 20)]):
+        gpu.idle.pop(3 << 20, None)
+        block = gpu.take(3 << 20)
+    assert block.size == 3 << 20 and not any(gpu.idle.values())
