@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 Runner = Callable[[dict[str, Any]], list[Any]]
 
 
-def _strida(path: Path, threads: int) -> Runner:
+def _strida(path: Path, threads: int, precision: str = "fp32") -> Runner:
     import strida
 
-    model = strida.load(path, threads=threads)
+    model = strida.load(path, threads=threads, precision=precision)
     return lambda feeds: list(model.run(feeds).values())
 
 
@@ -26,10 +27,10 @@ def _onnxruntime(path: Path, threads: int) -> Runner:
     return lambda feeds: session.run(None, feeds)
 
 
-def _openvino(path: Path, threads: int) -> Runner:
+def _openvino(path: Path, threads: int, precision: str = "f32") -> Runner:
     from openvino import compile_model
 
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision}
     infer = compile_model(path, "CPU", settings).create_infer_request().infer
     return lambda feeds: list(infer(feeds).values())
 
@@ -51,6 +52,7 @@ def _litert(path: Path, threads: int) -> Runner:
 
 
 ENGINES = {"Strida": _strida, "onnxruntime": _onnxruntime, "OpenVINO": _openvino, "LiteRT": _litert}
+IN_BFLOAT16 = {"Strida": partial(_strida, precision="bf16"), "OpenVINO": partial(_openvino, precision="bf16")}
 
 
 def peers_for(name: str) -> list[str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from engines import ENGINES, Runner, peers_for
+from engines import ENGINES, IN_BFLOAT16, Runner, peers_for
 from models import MODELS, Feeds, path_of
 
 _TURN = 0.2  # seconds, or one run if that is longer
@@ -34,17 +34,17 @@ def turn(run: Runner, feeds: Feeds) -> float:
     return statistics.median(times)
 
 
-def race(name: str, threads: int, rounds: int) -> dict[str, float]:
+def race(name: str, threads: int, rounds: int, bfloat16: bool) -> dict[str, float]:
     """Median seconds for each engine that loads the model and gets it right."""
     feeds, runners, want = MODELS[name].feeds(), {}, None
     for engine in [*peers_for(name), "Strida"]:
         try:
-            run = ENGINES[engine](path_of(name), threads)
+            run = (ENGINES | (IN_BFLOAT16 if bfloat16 else {}))[engine](path_of(name), threads)
             got = run(feeds)
         except (ImportError, RuntimeError):  # the peer is not installed, or refuses the model
             continue
         want = want or got
-        if is_right(got, want, 0.2 if "int8" in name else 2e-3 if engine == "Strida" else 0.05):
+        if is_right(got, want, 0.2 if "int8" in name else 2e-3 if engine == "Strida" and not bfloat16 else 0.05):
             runners[engine] = run
     turns = [{engine: turn(run, feeds) for engine, run in runners.items()} for _ in range(rounds)]
     return {engine: statistics.median(each[engine] for each in turns) for engine in runners}
@@ -70,13 +70,14 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--bf16", action="store_true", help="for the engines that offer it")
     parser.add_argument("--chart", type=Path, help="a picture to write")
     options = parser.parse_args()
     print(f"| Model | Threads | {' | '.join(ENGINES)} | Ratio |\n|{'---|' * (len(ENGINES) + 3)}")
     ratios: dict[int, dict[str, float]] = {threads: {} for threads in options.threads}
     for name in options.models:
         for threads, row in ratios.items():
-            times = race(name, threads, options.rounds)
+            times = race(name, threads, options.rounds, options.bf16)
             cells = [f"{times[engine] * 1e3:.4g}" if engine in times else "" for engine in ENGINES]
             ours = times.pop("Strida", math.inf)
             row[name] = min(times.values()) / ours

@@ -29,7 +29,7 @@ F16, F32, F64 = Type("f", 16), Type("f", 32), Type("f", 64)
 I8, I16, I32, I64 = Type("i", 8), Type("i", 16), Type("i", 32), Type("i", 64)
 U8, U16, U32, U64 = Type("u", 8), Type("u", 16), Type("u", 32), Type("u", 64)
 BOOL = Type("b", 1)
-BF16 = Type("bf", 16)  # only for passing to instructions that take it
+BF16 = Type("bf", 16)  # only for the instructions that make and take it
 
 
 class Instruction(NamedTuple):

@@ -86,7 +86,7 @@ def _typed(value: Value) -> str:
 def _conversion(source: Type, target: Type) -> str:
     if "p" in (source.kind, target.kind):
         return "bitcast" if source.kind == target.kind else "ptrtoint" if source.kind == "p" else "inttoptr"
-    if source.kind == target.kind == "f":
+    if source.kind == "f" and target.kind in ("f", "bf"):
         return "fpext" if source.bits < target.bits else "fptrunc"
     if source.kind == "f":
         return "fptosi" if target.kind == "i" else "fptoui"

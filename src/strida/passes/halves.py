@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from strida.ir.dtypes import FLOAT32, DType, is_half
@@ -14,10 +14,16 @@ from strida.passes.rewrite import made_by, rewrite
 _DATA_OPERANDS = {MatMul: 2, Conv: 2, Pool: 1, Attention: 3}
 
 
-def store_halves(results: Sequence[Tensor], half: DType) -> list[Tensor]:
+def _data_operands(op: Buffer) -> Sequence[Tensor]:
+    return op.operands[: _DATA_OPERANDS.get(type(op), 0)]
+
+
+def store_halves(
+    results: Sequence[Tensor], half: DType, read_by: Callable[[Buffer], Sequence[Tensor]] = _data_operands
+) -> list[Tensor]:
     """Rounds each such tensor once, for all its readers. Inputs, results and other tensors keep their precision."""
     readers = [buffer for buffer in in_order(x.buffer for x in results) if not buffer.constant]
-    read = {x.buffer for buffer in readers for x in buffer.operands[: _DATA_OPERANDS.get(type(buffer), 0)]}
+    read = {x.buffer for buffer in readers for x in read_by(buffer)}
     read -= {x.buffer for x in results}
 
     def rule(buffer: Buffer) -> Tensor | None:

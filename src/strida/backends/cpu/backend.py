@@ -15,7 +15,7 @@ from strida.backends.cpu import jit
 from strida.backends.cpu.assembly import Assembly
 from strida.backends.cpu.pool import Pool, native
 from strida.backends.cpu.program import CpuProgram, Machine
-from strida.backends.cpu.target import native_target
+from strida.backends.cpu.target import may_use_matrix_unit, native_target
 from strida.backends.interface import Run, StepInfo
 from strida.backends.weights import ConstantStore
 from strida.ir.dtypes import Array
@@ -25,7 +25,10 @@ from strida.ir.tensor import Tensor
 
 class CpuBackend:
     def __init__(self, pool: Pool, precision: str) -> None:
-        self.machine = Machine(replace(native_target(), allows_bfloat16=precision == "bf16"), pool, [])
+        target = replace(native_target(), allows_bfloat16=precision == "bf16")
+        if target.has_matrix_unit and not may_use_matrix_unit():
+            target = replace(target, allows_bfloat16=False)
+        self.machine = Machine(target, pool, [])
         self.constants = ConstantStore()
 
     def compile(self, inputs: Sequence[Input], outputs: Sequence[Tensor], run: Run) -> CpuProgram:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from strida import passes
-from strida.backends.cpu import attention, gemm, loops, sequential, stencil, winograd
+from strida.backends.cpu import amx, amx_attention, amx_gemm, attention, gemm, loops, sequential, stencil, winograd
 from strida.backends.cpu.assembler import assemble
 from strida.backends.cpu.assembly import Assembly
 from strida.backends.cpu.kernel import Call, Kernel
-from strida.backends.cpu.select import select
+from strida.backends.cpu.select import for_matrix_unit, select
 from strida.backends.cpu.target import Target
 from strida.backends.dataflow import describe_groups
 from strida.backends.interface import StepInfo
@@ -20,6 +20,7 @@ from strida.ir.tensor import IOTA, Buffer, Tensor, attributes
 from strida.kernel.llvm import Function, emit
 from strida.passes.attention import recognise
 from strida.passes.fusion import fuse
+from strida.passes.halves import store_halves
 from strida.passes.memory import plan_arena
 from strida.passes.schedule import Group, groups_in
 from strida.passes.strips import split_into_strips
@@ -31,6 +32,8 @@ _TEMPLATES: dict[type, Callable[[Kernel, Group], str]] = {
     winograd.Winograd: winograd.winograd,
     stencil.Stencil: stencil.stencil,
     attention.TiledAttention: attention.attention,
+    amx_gemm.AmxGemm: amx_gemm.gemm,
+    amx_attention.AmxAttention: amx_attention.attention,
     Scan: sequential.scan,
     Sort: sequential.sort,
     Scatter: sequential.scatter,
@@ -49,7 +52,7 @@ class Draft:
         written: Callable[[Function], None] = lambda function: None,
     ) -> None:
         self.inputs = inputs
-        for step in (*passes.REWRITES, recognise, split_into_strips, functools.partial(select, target=target)):
+        for step in _rewrites(target):
             poll()
             outputs = step(outputs)
         self.steps, self.results = fuse(outputs)
@@ -71,6 +74,13 @@ class Draft:
 
     def describe(self) -> list[StepInfo]:
         return describe_groups({group: (x.function.name, x.function.text) for group, x in self.calls.items()}, "cpu")
+
+
+def _rewrites(target: Target) -> Iterator[Callable[[Sequence[Tensor]], list[Tensor]]]:
+    yield from (*passes.REWRITES, recognise, split_into_strips)
+    if target.has_matrix_unit:
+        yield functools.partial(store_halves, half=amx.bfloat16(), read_by=lambda op: for_matrix_unit(op, target))
+    yield functools.partial(select, target=target)
 
 
 def _generate(group: Group, target: Target) -> Call:

@@ -42,18 +42,20 @@ class Gemm(Anchor):
 
 def gemm(k: Kernel, group: Group) -> str:
     assert isinstance(group.anchor, Gemm)
-    _Gemm(k, group.anchor, Epilogue(k, group.formula, group.write)).write()
+    GemmWriter(k, group.anchor, Epilogue(k, group.formula, group.write)).write()
     return "gemm"
 
 
-class _Gemm:
+class GemmWriter:
+    depth_multiple = 1  # to which the weights of each tap are padded
+
     def __init__(self, k: Kernel, op: Gemm, epilogue: Epilogue) -> None:
         self.k, self.op, self.tile, self.epilogue = k, op, op.tile, epilogue
         self.left = op.operands[0]
         self.count, self.columns = product(op.rows), op.shape[-1]
         self.tap_axes = self.left.region.axes[len(op.batch) + len(op.rows) : -1]
         self.taps = product(op.window.kernel if op.window else (size for size, _ in self.tap_axes))
-        self.depth = self.left.shape[-1] // self.tile.packing
+        self.depth = round_up(self.left.shape[-1], self.depth_multiple) // self.tile.packing
         self.weight_bytes = hint(self.taps * self.depth * self.columns) * self.tile.word.bits // 8
         low = isinstance(self.count, int) and self.tile.is_low(self.count)
         self.prefetches = op.unpack is None and self.weight_bytes > _SMALL_WEIGHTS and not low

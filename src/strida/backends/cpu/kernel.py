@@ -12,11 +12,11 @@ from typing import NamedTuple, TypeAlias
 
 from strida.backends.cpu.target import Target
 from strida.backends.kernel import PlanKernel
-from strida.ir.dtypes import ALIGNMENT, DType
+from strida.ir.dtypes import ALIGNMENT, FLOAT32, DType
 from strida.ir.sizes import Size, product, round_up
 from strida.ir.tensor import Tensor
 from strida.kernel.elementwise import cast, stored_type
-from strida.kernel.ir import F32, I32, I64, U8, Index, Type, Value
+from strida.kernel.ir import BF16, F32, I32, I64, U8, U16, Index, Type, Value
 from strida.kernel.llvm import Function
 
 
@@ -76,6 +76,9 @@ class Kernel(PlanKernel):
             return self.argument(bits).cast(I32 if type == F32 else I64).bitcast(type)
 
     def convert(self, x: Value, source: DType, target: DType) -> Value:
+        rounds = self.target.allows_bfloat16 and "avx512bf16" in self.target.features  # it flushes subnormals to 0
+        if rounds and (source, target.name) == (FLOAT32, "bfloat16"):
+            return x.cast(BF16).bitcast(U16)
         return cast(x, source, target, self.target.converts_float16)
 
     def fail(self, origin: str) -> None:

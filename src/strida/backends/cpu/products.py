@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from strida.backends.cpu import amx
+from strida.backends.cpu.amx_gemm import AmxGemm
 from strida.backends.cpu.gemm import Gemm
 from strida.backends.cpu.tile import Tile
 from strida.backends.operands import contiguous_rows, extended, merged_axes, padded_for, stays_inside, windows
 from strida.ir import build
 from strida.ir.dtypes import INT8, INT16, INT32, UINT8, named
 from strida.ir.primitives import Conv, MatMul, Window
-from strida.ir.sizes import Shape, ceil_div, hint, product
+from strida.ir.sizes import Shape, Size, ceil_div, hint, product
 from strida.ir.tensor import Tensor
 from strida.passes.contractions import is_compressed
 from strida.passes.formula import Formula, Term, unpacking
+from strida.passes.halves import as_stored
 
 _FEW_CHANNELS = 16  # below this, one tap is too short a run for the tile's loop
 
@@ -22,23 +25,26 @@ def matmul(op: MatMul, tile: Tile) -> Tensor:
     batched = next(n for n in range(right.rank - 1) if all(stride == 0 for stride in right.region.strides[n:-2]))
     right = right.view(right.region.axes[:batched] + right.region.axes[-2:])
     left, shift = _as_multiplied(left, tile)
-    left = contiguous_rows(left, tile.packing)
+    left = contiguous_rows(left, tile.left_multiple)
     rows = merged_axes(left.region.axes[batched:-1])
     left = left.view([*left.region.axes[:batched], *rows, left.region.axes[-1]])
-    unpack, weights = _weights(right, tile)
+    unpack, weights = _weights(right, tile, left.shape[-1])
     layout = op.shape[:batched], tuple(size for size, _ in rows), None, False, unpack
-    result = Gemm(op.dtype, op.shape, (left, build.full((), 0, left.dtype), *weights), op.flops, tile, *layout).tensor
+    result = _anchor(tile)(
+        op.dtype, op.shape, (left, build.full((), 0, left.dtype), *weights), op.flops, tile, *layout
+    ).tensor
     return result - build.reduce("add", op.operands[1].cast(INT32), [-2]) * shift if shift else result
 
 
 def convolve(op: Conv, tile: Tile) -> Tensor:
     image, weights, fill = op.operands
     (image, shift), (fill, _) = _as_multiplied(image, tile), _as_multiplied(fill, tile)
+    fill = fill.cast(image.dtype)
     depth, columns = weights.shape[-2], op.shape[-1] // op.groups
     batch: Shape = (op.groups,) if op.groups > 1 else ()
     left = image.reshape((*image.shape[:-1], *batch, depth))
-    left = contiguous_rows(left.move_axis(-2, 0) if batch else left, tile.packing, fill)
-    right = extended(weights, -2, tile.packing)
+    left = contiguous_rows(left.move_axis(-2, 0) if batch else left, tile.left_multiple, fill)
+    right = extended(weights, -2, tile.left_multiple)
     right = right.reshape((product(right.shape[:-1]), *batch, columns)).move_axis(0, -2)
 
     rows = op.shape[:-1]
@@ -51,15 +57,19 @@ def convolve(op: Conv, tile: Tile) -> Tensor:
         left = left.view(axes[: len(batch)] + row_axes + taps + [(1, 0)] * (taps[-1][1] != 1))
         rows, window = tuple(size for size, _ in row_axes), None
 
-    unpack, packed = _weights(right, tile)
+    unpack, packed = _weights(right, tile, left.shape[-1])
     operands = left, fill.broadcast(left.shape[-1:]).copy() if window else fill, *packed
-    gemm = Gemm(
+    gemm = _anchor(tile)(
         op.dtype, (*op.shape[:-1], *batch, columns), operands, op.flops, tile, batch, rows, window, True, unpack
     )
     result = gemm.tensor.reshape(op.shape)
     return (
         result - build.reduce("add", weights.cast(INT32), range(weights.rank - 1), False) * shift if shift else result
     )
+
+
+def _anchor(tile: Tile) -> type[Gemm]:
+    return AmxGemm if tile.product == "amx" else Gemm
 
 
 def panels(right: Tensor, tile: Tile) -> Tensor:
@@ -80,6 +90,9 @@ def _as_multiplied(left: Tensor, tile: Tile) -> tuple[Tensor, int]:
     match tile.product:
         case "bfloat16":
             return left.cast(named("bfloat16")), 0
+        case "amx":
+            stored = as_stored(left)
+            return stored if stored.dtype == amx.bfloat16() else left, 0
         case "pairs":
             return left.cast(INT16), 0
         case "unsigned fours" | "small fours" if left.dtype == INT8:
@@ -89,8 +102,15 @@ def _as_multiplied(left: Tensor, tile: Tile) -> tuple[Tensor, int]:
     return left, 0
 
 
-def _weights(right: Tensor, tile: Tile) -> tuple[tuple[Term, ...] | None, list[Tensor]]:
-    """Packed panels; or a formula and its reads, for a matrix that is compressed or made at run time."""
+def _weights(right: Tensor, tile: Tile, run: Size) -> tuple[tuple[Term, ...] | None, list[Tensor]]:
+    """Packed panels; or a formula and its reads, for a matrix that is compressed or made at run time.
+
+    The depth is made of runs, along each of which the left operand is contiguous.
+    """
+    if tile.product == "amx":
+        *batch, depth, columns = right.shape
+        runs = extended(right.cast(amx.bfloat16()).reshape((*batch, depth // run, run, columns)), -2, amx.SIDE)
+        return None, [panels(runs.reshape((*batch, product(runs.shape[-3:-1]), columns)), tile)]
     if tile.packing > 1:
         return None, [panels(right if "fours" in tile.product else _as_multiplied(right, tile)[0], tile)]
     batched = right.rank - 2

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from strida.backends.cpu import attention, products, winograd
+from strida.backends.cpu import amx_attention, attention, products, winograd
 from strida.backends.cpu.stencil import Stencil
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.tile import Product, Tile
@@ -35,6 +35,7 @@ from strida.passes.rewrite import rewrite
 from strida.reference import value_of
 
 _LARGEST_STENCIL = 32  # taps in a row
+_FEWEST_COLUMNS = 8  # with fewer, the matrix unit would work mostly on padding
 _DEPTH_STEP = 16  # slices of the channels begin on a cache line
 
 Contraction = TypeVar("Contraction", MatMul, Conv)
@@ -54,7 +55,7 @@ def select(results: Sequence[Tensor], target: Target) -> list[Tensor]:
             case Pool():
                 return _pool(op)
             case Attention():
-                return attention.tiled(op, target)
+                return amx_attention.on_matrix_unit(op) if for_matrix_unit(op, target) else attention.tiled(op, target)
         return None
 
     return rewrite(results, rule)
@@ -70,11 +71,25 @@ def _tile(op: MatMul | Conv, columns: Size, target: Target) -> Tile | None:
     elif left.dtype == FLOAT32:
         plain_weights = right.unbroadcast().is_constant and not is_compressed(right)
         kind = "bfloat16" if target.multiplies_bfloat16 and plain_weights else "float32"
+        kind = "amx" if for_matrix_unit(op, target) else kind
     elif left.dtype == FLOAT64:
         kind = "float64"
     else:
         return None
     return Tile.choose(target, kind, columns)
+
+
+def for_matrix_unit(op: Buffer, target: Target) -> Sequence[Tensor]:
+    """The operands, other than weights, that it would multiply there."""
+    if not target.has_matrix_unit or op.dtype != FLOAT32:
+        return ()
+    if isinstance(op, Attention):
+        return op.operands[:3] if amx_attention.fits(op) else ()
+    if not isinstance(op, MatMul | Conv):
+        return ()
+    weights, columns = op.operands[1], op.shape[-1] // (op.groups if isinstance(op, Conv) else 1)
+    plain = weights.unbroadcast().is_constant and not is_compressed(weights) and isinstance(weights.shape[-2], int)
+    return op.operands[:1] if plain and hint(columns) >= _FEWEST_COLUMNS else ()
 
 
 def _cannot_saturate(weights: Tensor) -> bool:
@@ -104,7 +119,8 @@ def _conv(op: Conv, target: Target) -> Tensor:
     tile = _tile(op, op.shape[-1] // op.groups, target)
     if tile is None:
         raise UnsupportedError(f"{op.origin}: convolution of {image.dtype} is not supported")
-    patch = winograd.cheapest_patch(op, tile) if weights.is_constant and not is_compressed(weights) else None
+    transformable = weights.is_constant and not is_compressed(weights) and tile.product != "amx"
+    patch = winograd.cheapest_patch(op, tile) if transformable else None
     if patch:
         return winograd.convolve(op, tile, patch)
     return _summed([products.convolve(part, tile) for part in _split_depth(op, tile)])
@@ -116,7 +132,13 @@ def _split_depth(op: Contraction, tile: Tile) -> list[Contraction]:
     depth, reuse = left.shape[-1], hint(product(op.shape[:-1]))
     panel_bytes = hint(op.flops // op.size) // 2 // tile.packing * tile.columns * tile.word.bits // 8
     needed = -(-panel_bytes // (tile.target.cache_bytes // 4))
-    if needed <= 1 or reuse <= tile.rows or depth != right.shape[-2] or not right.unbroadcast().is_constant:
+    if (
+        tile.product == "amx"
+        or needed <= 1
+        or reuse <= tile.rows
+        or depth != right.shape[-2]
+        or not right.unbroadcast().is_constant
+    ):
         return [op]
     count = next((count for count in range(needed, 2 * needed + 1) if depth % (count * _DEPTH_STEP) == 0), 1)
     size = depth // count

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -55,8 +57,12 @@ class Target:
 
     @property
     def multiplies_bfloat16(self) -> bool:
-        """Intel's processors have the instruction too, but there it is slower than float32."""
+        """Intel's processors have the instruction too, but there it is slower than float32, and AMX far faster."""
         return self.allows_bfloat16 and "avx512bf16" in self.features and self.cpu.startswith("znver")
+
+    @property
+    def has_matrix_unit(self) -> bool:
+        return self.allows_bfloat16 and "amx-bf16" in self.features
 
     @property
     def integer_dot(self) -> IntegerDot:
@@ -89,6 +95,12 @@ def _host() -> Target:
     size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
     cache = int(size.read_text().strip().removesuffix("K")) << 10 if size.exists() else Target.cache_bytes
     return Target(triple, llvm.get_host_cpu_name(), frozenset(features), cache)
+
+
+@functools.cache
+def may_use_matrix_unit() -> bool:
+    """Linux makes a process ask first, with arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)."""
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, (158, 0x1023, 18))) == 0
 
 
 def native_target() -> Target:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from strida.backends.cpu import amx
 from strida.backends.cpu.kernel import Kernel
 from strida.backends.cpu.target import IntegerDot, Target
 from strida.ir.dtypes import ALIGNMENT
@@ -13,7 +14,7 @@ from strida.ir.sizes import Size, ceil_div, hint
 from strida.kernel.ir import BF16, F32, F64, I8, I16, I32, I64, U8, Builder, Index, Type, Value
 from strida.kernel.llvm import Function, emit
 
-Product = Literal["float32", "float64", "bfloat16", "small fours"] | IntegerDot
+Product = Literal["float32", "float64", "bfloat16", "amx", "small fours"] | IntegerDot
 
 _UNROLL = 4
 _MAX_ROWS = 10  # each row needs a general register for its pointer
@@ -39,6 +40,8 @@ class Tile(NamedTuple):
     @classmethod
     def choose(cls, target: Target, product: Product, columns: Size) -> Tile:
         """The shape that fills the registers and wastes least on padding `columns`."""
+        if product == "amx":
+            return cls(target, product, amx.SIDE, amx.SIDE * 4 // target.vector_bytes)
         # Registers for a broadcast word, for a product on its way to the sum, and for a constant.
         spare = {"pairs": 2, "small fours": 3}.get(product, 1 if target.has_fma or "float" not in product else 2)
         shapes = [(min((target.registers - spare) // count - 1, _MAX_ROWS), count) for count in range(1, 5)]
@@ -51,12 +54,17 @@ class Tile(NamedTuple):
 
     @property
     def word(self) -> Type:
-        return {"float32": F32, "float64": F64, "bfloat16": F32}.get(self.product, I32)
+        return {"float32": F32, "float64": F64, "bfloat16": F32, "amx": F32}.get(self.product, I32)
 
     @property
     def packing(self) -> int:
         """How many of the operands' elements make a word."""
-        return {"float32": 1, "float64": 1, "bfloat16": 2, "pairs": 2}.get(self.product, 4)
+        return {"float32": 1, "float64": 1, "bfloat16": 2, "amx": 2, "pairs": 2}.get(self.product, 4)
+
+    @property
+    def left_multiple(self) -> int:
+        """To which the rows of the left operand are padded. The matrix unit's kernel pads them as it packs them."""
+        return 1 if self.product == "amx" else self.packing
 
     @property
     def lanes(self) -> int:

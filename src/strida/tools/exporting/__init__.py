@@ -50,7 +50,8 @@ def export(
     processor, cpu = choose_target(target, cpu)
     model = model if isinstance(model, Model) else load(model, threads=1)
     if isinstance(backend := model._compiled.backend, CpuBackend):
-        processor = replace(processor, allows_bfloat16=backend.machine.target.allows_bfloat16)
+        features = processor.features - {"amx-bf16"}  # a program would first have to ask the system for it
+        processor = replace(processor, features=features, allows_bfloat16=backend.machine.target.allows_bfloat16)
     package = Package(model, example_calls(model, sizes, examples), processor)
     contents: dict[str, Sequence[bytes | memoryview]] = {
         f"{name}.o": [glue.object_file(package, name)],
