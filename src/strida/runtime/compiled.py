@@ -28,43 +28,51 @@ class Compiled:
     def __init__(
         self, source: Graph | ModelFile, backend: Backend, outputs: Sequence[str] | None, signature: str | None = None
     ) -> None:
-        self.backend, self.store = backend, None
+        self.backend = backend
+        self.store: Store | None = None
         home = backend.backends[backend.home] if isinstance(backend, PlacedBackend) else backend
         self.sharing = home if isinstance(home, SharingBackend) else None
-        self._source, self._options = source, (None if outputs is None else list(outputs), signature)
-        self._graph: Graph | None = None
+        self._outputs, self._signature = None if outputs is None else list(outputs), signature
         self._reading = Lock()
-        if isinstance(source, ModelFile) and len(source.data) and isinstance(backend, StoringBackend) and cache.limit():
-            self.store = Store(source, backend, self._options)
-        interface = self.store.interface(source) if self.store and isinstance(source, ModelFile) else None
-        if interface is None:
-            graph = self._graph = self._read()
-            interface = Interface(tuple(graph.inputs), tuple(graph.outputs), graph.state)
-            if self.store and isinstance(source, ModelFile):
-                self.store.add_interface(source, interface)
+        self._source = self._prepared(source) if isinstance(source, Graph) else source  # a file until it is read
+        interface = self._open_store(source) if isinstance(source, ModelFile) else self._interface()
         self.inputs, self.outputs, state = interface
         self.results = [*(info.name for info in self.outputs), *state.values()]
         self.initial_state: dict[str, Array] = {name: self.graph.initializers[name].copy() for name in state}
         self.first = Segment(self.store, ("", Position(0)))
         self.shortcuts = Shortcuts(self.inputs, self.results)
 
+    def _open_store(self, file: ModelFile) -> Interface:
+        """Gives the interface, from the cache if it is there."""
+        store = None
+        if len(file.data) and isinstance(self.backend, StoringBackend) and cache.limit():
+            store = Store(file, self.backend, (self._outputs, self._signature))
+        interface = store and store.interface(file)
+        if not interface or interface.state:  # the state's first values are in the file, which was hashed just now
+            interface = self._interface()
+            if store:
+                store.add_interface(file, interface)
+        self.store = store
+        return interface
+
+    def _interface(self) -> Interface:
+        return Interface(tuple(self.graph.inputs), tuple(self.graph.outputs), self.graph.state)
+
     @property
     def graph(self) -> Graph:
         with self._reading:
-            if self._graph is None:
-                assert self.store and isinstance(self._source, ModelFile)
-                self.store.check_unchanged(self._source)
-                self._graph = self._read()
-        return self._graph
+            if isinstance(self._source, ModelFile):
+                from strida import formats
 
-    def _read(self) -> Graph:
-        from strida import formats
+                if self.store:
+                    self.store.check_unchanged(self._source)
+                self._source = self._prepared(formats.read(self._source, self._signature))
+            return self._source
+
+    def _prepared(self, graph: Graph) -> Graph:
         from strida.runtime.preparation import prepared
 
-        outputs, signature = self._options
-        graph = self._source if isinstance(self._source, Graph) else formats.read(self._source, signature)
-        self._source = prepared(graph, outputs)  # lets go of the file
-        return self._source
+        return prepared(graph, self._outputs)
 
     @functools.cached_property
     def executor(self) -> Executor:
