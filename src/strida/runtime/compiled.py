@@ -47,11 +47,11 @@ class Compiled:
         store = None
         if len(file.data) and isinstance(self.backend, StoringBackend) and cache.limit():
             store = Store(file, self.backend, (self._outputs, self._signature))
-        interface = store and store.interface(file)
-        if not interface or interface.state:  # the state's first values are in the file, which was hashed just now
-            interface = self._interface()
-            if store:
-                store.add_interface(file, interface)
+        stored = store.interface(file) if store else None
+        # The state's first values are in the file. Reading it now saves checking later that it has not changed.
+        interface = stored if stored and not stored.state else self._interface()
+        if store and not stored:
+            store.add_interface(file, interface)
         self.store = store
         return interface
 
