@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import strida
+from strida.formats.files import ModelFile
 from strida.runtime import cache
 from tests.support import assert_same, parse, random
 
@@ -29,7 +30,7 @@ def save(path, seed=0, **options):
 
 def from_cache(model):
     """Whether the model has run without reading its graph."""
-    return model._compiled._graph is None
+    return isinstance(model._compiled._source, ModelFile)
 
 
 def start_process(path):
