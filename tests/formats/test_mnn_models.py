@@ -209,6 +209,10 @@ INVALID = {
     "for 5 channels": (convolution(20), {}),
     "does not fit 100": (op("Raster", "x", "y", "Extra", attr=REGION), {}),
     "invalid inputs": (op("Select", "x", "y"), {}),
+    "outside its own folder": (
+        op("Const", "", "y", "Blob", dims=[1], external=[0, 4]) | {"externalPath": "../other.weight"},
+        {},
+    ),
     "no subgraph": (branch_to("absent"), {}),
     "contains itself": (
         branch_to("s"),

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.formats.test_mnn_oracle import check, const, from_onnx, from_ops, ints, normal, op
+from strida import UnsupportedError
+from tests.formats.test_mnn_oracle import check, const, from_onnx, from_ops, ints, normal, op, read
 
 IMAGE, CUBE, MATRIX = normal(2, 6, 9, 8), normal(3, 4, 5), normal(4, 6)
 WHOLE = np.random.default_rng(0).integers(-9, 10, (4, 6)).astype(np.int32)
@@ -235,6 +236,7 @@ WRITTEN = {
     "same convolution": convolution("Convolution", padMode="SAME", dilateX=2, relu6=True),
     "valid convolution": convolution("Convolution", padMode="VALID", strideX=2),
     "same deconvolution": convolution("Deconvolution", padMode="SAME", strideX=2, strideY=2),
+    "valid deconvolution with pads": convolution("Deconvolution", padMode="VALID", padX=1, padY=1),
     "same pool": pool(type="AVEPOOL", padType="SAME"),
     "valid pool": pool(padType="VALID"),
     "caffe pool": pool(type="AVEPOOL", padX=1, padY=1),
@@ -294,6 +296,14 @@ WRITTEN = {
 @pytest.mark.parametrize("name", WRITTEN)
 def test_written(name, tmp_path):
     check(from_ops(tmp_path, WRITTEN[name], {"x": IMAGE}, "NHWC"), {"x": IMAGE})
+
+
+@pytest.mark.parametrize(
+    "ops", [convolution("Convolution", padMode="VALID", padX=1), pool(padType="VALID", pads=[1, 1, 1, 1])]
+)
+def test_pads_that_contradict_the_padding_mode(ops, tmp_path):
+    with pytest.raises(UnsupportedError, match="automatic padding mode"):
+        read(from_ops(tmp_path, ops, {"x": IMAGE}, "NHWC"))
 
 
 @pytest.mark.parametrize("mask", [normal(1, 1, 5, 5), np.zeros((), np.float32), None])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import json
 import zipfile
@@ -17,6 +18,7 @@ from strida.formats.files import Bytes, ModelFile
 from strida.ir.graph import Graph, Node, TensorInfo
 from strida.ir.graph_builder import Names
 from strida.ir.rename import inline
+from strida.limits import MAX_NODES
 
 MANIFEST = "metadata/MANIFEST"
 MAX_UNPACKED = 2**31  # bytes of one zip member, which has to be unpacked into memory
@@ -34,6 +36,7 @@ def read(file: ModelFile, signature: str | None = None) -> Graph:
     if not isinstance(locations, list) or not locations or not all(isinstance(entry, str) for entry in locations):
         raise ModelError(f'the {MANIFEST} of {file.name} lacks a list of "models"')
 
+    @functools.cache
     def model(location: str) -> Graph:
         data = member(location)
         if data[4:8] not in (b"TFL3", b"CIR0"):
@@ -84,6 +87,8 @@ def _port(text: str, sides: list[list[TensorInfo]]) -> Port:
 
 def _connected(models: list[Graph], manifest: dict[str, Any]) -> Graph:
     """One graph in which the outputs of some models feed the inputs of others."""
+    if sum(len(part.nodes) for model in models for part in model.walk()) > MAX_NODES:
+        raise LimitError(f"the manifest connects models of more than {MAX_NODES:,} nodes in all")
     inputs, outputs = [model.inputs for model in models], [model.outputs for model in models]
     sources = {
         _port(target, inputs): _port(link["from"], outputs)
@@ -98,7 +103,9 @@ def _connected(models: list[Graph], manifest: dict[str, Any]) -> Graph:
         return [(port, replace(info, name=names.fresh(info.name))) for port, info in zip(ports, infos, strict=True)]
 
     fed, wanted = dict(exposed("pkg-inputs", inputs)), exposed("pkg-outputs", outputs)
-    needs = {index: [sources[port][0] for port in sources if port[0] == index] for index in range(len(models))}
+    needs: dict[int, list[int]] = {index: [] for index in range(len(models))}
+    for (reader, _), (maker, _) in sources.items():
+        needs[reader].append(maker)
     try:
         order = list(TopologicalSorter(needs).static_order())
     except CycleError as error:

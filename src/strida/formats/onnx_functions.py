@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from graphlib import CycleError, TopologicalSorter
 
 import onnx
 from onnx import checker, inliner
 
-from strida.errors import ModelError, UnsupportedError
+from strida.errors import LimitError, ModelError, UnsupportedError
+from strida.limits import MAX_NODES
+
+_MOST_BYTES = 2**31  # of one protobuf message
+
+Key = tuple[str, str, str]  # a function's domain, name and overload
 
 
 def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    # Each call gets its own copy of a function, so a small file could grow exponentially.
+    if _expanded_total(model, lambda node: 1) > MAX_NODES or _expanded_total(model, _tensor_bytes) > _MOST_BYTES:
+        raise LimitError(f"the model's local functions expand to more than {MAX_NODES:,} nodes or 2 GB")
     _spell_out_defaults(model)
     try:
         return inliner.inline_local_functions(model, convert_version=True)
@@ -25,14 +34,45 @@ def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from _all_nodes(attribute.g.node)
 
 
+def _functions(model: onnx.ModelProto) -> dict[Key, onnx.FunctionProto]:
+    return {(function.domain, function.name, function.overload): function for function in model.functions}
+
+
+def _callee(node: onnx.NodeProto) -> Key:
+    return node.domain, node.op_type, node.overload
+
+
+def _tensor_bytes(node: onnx.NodeProto) -> int:
+    tensors = (tensor for attribute in node.attribute for tensor in (attribute.t, *attribute.g.initializer))
+    return sum(tensor.ByteSize() for tensor in tensors)
+
+
+def _expanded_total(model: onnx.ModelProto, measure: Callable[[onnx.NodeProto], int]) -> int:
+    """The sum of `measure` over all the nodes that inlining passes, calls included."""
+    bodies = {key: list(_all_nodes(function.node)) for key, function in _functions(model).items()}
+    callees = {key: [_callee(node) for node in nodes if _callee(node) in bodies] for key, nodes in bodies.items()}
+    totals: dict[Key, int] = {}
+
+    def total(nodes: Iterable[onnx.NodeProto]) -> int:
+        return sum(measure(node) + totals.get(_callee(node), 0) for node in nodes)
+
+    try:
+        for key in TopologicalSorter(callees).static_order():
+            totals[key] = total(bodies[key])
+    except CycleError as error:
+        _, name, _ = error.args[1][0]
+        raise ModelError(f'the local function "{name}" calls itself') from error
+    return total(_all_nodes(model.graph.node))
+
+
 def _spell_out_defaults(model: onnx.ModelProto) -> None:
     """ONNX's inliner ignores the default values of a function's attributes, so each call gets them in writing."""
-    functions = {(function.domain, function.name, function.overload): function for function in model.functions}
+    functions = _functions(model)
     omitted: set[str] = set()  # by some call, with no default to take their place
     relied_on: set[str] = set()  # handed on to a function that has a default for them
     for body in (model.graph, *model.functions):
         for call in _all_nodes(body.node):
-            if (function := functions.get((call.domain, call.op_type, call.overload))) is None:
+            if (function := functions.get(_callee(call))) is None:
                 continue
             given = {attribute.name: attribute.ref_attr_name for attribute in call.attribute}
             omitted.update(name for name in function.attribute if name not in given)

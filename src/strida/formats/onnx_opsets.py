@@ -22,9 +22,7 @@ class Upgrader:
     def __init__(self, main: Graph, names: Names, write: Callable[[Node], onnx.NodeProto]) -> None:
         self.names, self.write = names, write
         self.weights = {name: array for graph in main.walk() for name, array in graph.initializers.items()}
-        # Identity is the same in every version, and Strida adds it to graphs of any.
-        nodes = [node for graph in main.walk() for node in graph.nodes if not node.domain and node.op != "Identity"]
-        self.opset = max((node.opset for node in nodes), default=OPSET)
+        self.opset = max(main.standard_opsets(), default=OPSET)
 
     def upgraded(self, graph: Graph) -> Graph:
         """A copy of `graph`. Its subgraphs are left as they are."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -11,11 +12,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from strida.errors import ModelError, UnsupportedError
+from strida.errors import LimitError, ModelError, UnsupportedError
 from strida.formats.files import ModelFile
+from strida.formats.memory import check_fits_in_memory
 from strida.formats.onnx_schema import AttributeProto, ModelProto, TensorProto
 from strida.ir.dtypes import STRING, Array, is_narrow, of_onnx
 from strida.ir.graph import Graph, Node, TensorInfo
+from strida.limits import MAX_NESTING
 
 if TYPE_CHECKING:
     import onnx
@@ -51,6 +54,8 @@ def read(file: ModelFile) -> Graph:
     try:
         model.ParseFromString(memoryview(file.data))
     except DecodeError as error:
+        if "depth" in str(error).lower():  # protobuf's own limit, which 32 levels of subgraphs just about reach
+            raise LimitError(f"subgraphs may be nested at most {MAX_NESTING} deep") from error
         raise ModelError(f"{file.name} is not a whole ONNX model; it may be truncated or damaged") from error
     if not model.HasField("graph") or not model.opset_import:
         raise ModelError(f"{file.name} is not a whole ONNX model: it lacks a graph or an opset")
@@ -157,23 +162,41 @@ class Reader:
         try:
             if proto.data_location != TensorProto.EXTERNAL:
                 return _inline_array(proto)
-            entries = {entry.key: entry.value for entry in proto.external_data}
-            data = memoryview(self.file.neighbour(entries.get("location", "")))[int(entries.get("offset", 0)) :]
+            data = self._external_bytes(proto)
             if not is_narrow(dtype):
-                return np.frombuffer(data, dtype, math.prod(proto.dims)).reshape(proto.dims)
-            packed = bytes(data[: int(entries.get("length", len(data)))])
-            return _inline_array(TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=packed))
+                return np.frombuffer(data, dtype).reshape(proto.dims)
+            return _inline_array(TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=bytes(data)))
         except (ValueError, OverflowError) as error:
             raise ModelError(f'the weight "{proto.name}" does not hold {list(proto.dims)} values: {error}') from error
 
+    def _external_bytes(self, proto: TensorProto) -> memoryview:
+        entries = {entry.key: entry.value for entry in proto.external_data}
+        content, needed = self.file.neighbour(entries.get("location", "")), _raw_size(proto)
+        offset, length = int(entries.get("offset", 0)), int(entries.get("length", 0)) or needed
+        if offset < 0 or length < needed or offset + needed > len(content):
+            raise ValueError(f"they take {needed} bytes, and it has {length} from {offset} in a file of {len(content)}")
+        return memoryview(content)[offset : offset + needed]
+
     def dense(self, proto: onnx.SparseTensorProto) -> Array:
+        name, shape = proto.values.name, tuple(proto.dims)
         values, indices = self.array(proto.values), self.array(proto.indices)
-        array = np.zeros(tuple(proto.dims), values.dtype)
+        check_fits_in_memory(name, shape, values.dtype)
+        bounds = math.prod(shape) if indices.ndim == 1 else shape  # one flat index for each value, or one for each axis
+        if len(indices) != values.size or (indices < 0).any() or (indices >= bounds).any():
+            raise ModelError(f'the indices of the sparse weight "{name}" do not fit its values and {list(shape)}')
+        array = np.full(shape, "", STRING) if values.dtype == STRING else np.zeros(shape, values.dtype)
         if indices.ndim == 1:
             array.flat[indices] = values
         else:
             array[tuple(indices.T)] = values
         return array
+
+
+def _raw_size(proto: TensorProto) -> int:
+    """The bytes that a tensor takes in a file. Narrow types are packed, and the first digit of a name is its bits."""
+    dtype = of_onnx(proto.data_type)
+    bits = int(re.findall(r"\d", dtype.name)[0]) if is_narrow(dtype) else 8 * dtype.itemsize
+    return (math.prod(proto.dims) * bits + 7) // 8
 
 
 def _inline_array(proto: TensorProto) -> Array:

@@ -13,5 +13,6 @@ __all__ = ["AttributeProto", "ModelProto", "TensorProto"]
 if TYPE_CHECKING:
     from onnx import AttributeProto, ModelProto, TensorProto
 else:
-    _messages = run_path(str(Path(find_spec("onnx").origin).with_name("onnx_ml_pb2.py")))
+    _package = Path(find_spec("onnx").origin).parent
+    _messages = run_path(str(_package / "onnx_ml_pb2.py"))
     AttributeProto, ModelProto, TensorProto = (_messages[name] for name in __all__)

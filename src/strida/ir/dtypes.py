@@ -70,9 +70,13 @@ def is_narrow(dtype: DType) -> bool:
 
 def lowest(dtype: DType) -> float:
     """The value that loses to every other in a maximum."""
-    return int(np.iinfo(dtype).min) if is_integer(dtype) else False if dtype == BOOL else -np.inf
+    if dtype == BOOL:
+        return False
+    return int(np.iinfo(dtype).min) if is_integer(dtype) else -np.inf
 
 
 def highest(dtype: DType) -> float:
     """The value that loses to every other in a minimum."""
-    return int(np.iinfo(dtype).max) if is_integer(dtype) else True if dtype == BOOL else np.inf
+    if dtype == BOOL:
+        return True
+    return int(np.iinfo(dtype).max) if is_integer(dtype) else np.inf

@@ -87,6 +87,10 @@ class Graph:
         read = [name for node in self.nodes for name in node.reads()] + [info.name for info in self.outputs]
         return [name for name in dict.fromkeys(read) if name not in defined]
 
+    def standard_opsets(self) -> set[int]:
+        """The versions of ONNX's operators in use. Identity is the same in all, and Strida adds it to graphs of any."""
+        return {node.opset for part in self.walk() for node in part.nodes if not node.domain and node.op != "Identity"}
+
     def walk(self) -> Iterator[Graph]:
         """This graph and all those nested in it, depth first."""
         yield self

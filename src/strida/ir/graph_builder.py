@@ -49,10 +49,15 @@ class GraphBuilder:
 
     def multi(self, op: str, count: int, *inputs: str | Array | None, domain: str = "", **attributes: Any) -> list[str]:
         """Adds an operator with `count` outputs. Attributes that are None are left out."""
-        names = ["" if x is None else x if isinstance(x, str) else self.constant(x) for x in inputs]
+        names = [self._name_of(x) for x in inputs]
         outputs = [self.names.fresh(op) for _ in range(count)]
         node = Node(op, names, outputs, {key: value for key, value in attributes.items() if value is not None})
         if domain:
             node.domain, node.opset = domain, 1
         self.graph.nodes.append(node)
         return outputs
+
+    def _name_of(self, operand: str | Array | None) -> str:
+        if operand is None:
+            return ""
+        return operand if isinstance(operand, str) else self.constant(operand)

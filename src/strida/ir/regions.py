@@ -71,9 +71,11 @@ class Region(NamedTuple):
 
     def memory_order(self) -> list[int]:
         """The axes from outermost to innermost in memory. A broadcast axis stays behind the one before it."""
-        keys: list[float] = []
+        keys, key = [], -float("inf")
         for stride in self.strides:
-            keys.append(-abs(hint(stride)) if stride != 0 else keys[-1] if keys else -float("inf"))
+            if stride != 0:
+                key = -abs(hint(stride))
+            keys.append(key)
         return sorted(range(len(keys)), key=keys.__getitem__)
 
     def inverse(self, size: Size) -> Region | None:

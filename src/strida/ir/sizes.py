@@ -113,7 +113,9 @@ def hint(size: Size) -> int:
 
 
 def terms_of(size: Size) -> dict[Monomial, int]:
-    return size.terms if isinstance(size, Sym) else {(): size} if size else {}
+    if isinstance(size, Sym):
+        return size.terms
+    return {(): size} if size else {}
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -187,7 +189,10 @@ def evaluate(size: Size, values: Mapping[str, int], done: dict[str, int] | None 
         for atom in atoms:
             if atom.args and atom.text not in done:
                 args = [evaluate(arg, values, done) for arg in atom.args]
-                done[atom.text] = max(args) if atom.kind == "max" else args[0] // args[1] if args[1] else 0
+                if atom.kind == "max":
+                    done[atom.text] = max(args)
+                else:
+                    done[atom.text] = args[0] // args[1] if args[1] else 0
             factor *= done[atom.text] if atom.args else values[atom.text]
         result += factor
     return result

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import heapq
+from collections.abc import Iterable
 
 from strida.errors import LimitError, ModelError
 from strida.ir.graph import Graph
 from strida.limits import MAX_NESTING, MAX_NODES, MAX_RANK
 
 
-def validate(graph: Graph, outer: frozenset[str] = frozenset(), depth: int = 0) -> None:
-    """Checks names and limits, and puts nodes that are out of order into an order in which they can run."""
-    if depth > MAX_NESTING:
+def validate(graph: Graph, outer: tuple[set[str], ...] = ()) -> None:
+    """Checks names and limits, and puts nodes that are out of order into an order in which they can run.
+
+    `outer` has the names of each graph around this one. Merging them for every subgraph would take quadratic time.
+    """
+    if len(outer) > MAX_NESTING:
         raise LimitError(f"subgraphs may be nested at most {MAX_NESTING} deep")
     if len(graph.nodes) > MAX_NODES:
         raise LimitError(f"a graph may have at most {MAX_NODES:,} nodes, and this one has {len(graph.nodes):,}")
@@ -25,13 +29,17 @@ def validate(graph: Graph, outer: frozenset[str] = frozenset(), depth: int = 0) 
             if name in makers or name in given:
                 raise ModelError(f'{node.label}: the tensor "{name}" is defined twice')
             makers[name] = index
-    visible = outer.union(given, makers)
+    scopes = (given.union(makers), *outer)
+
+    def undefined(names: Iterable[str]) -> list[str]:
+        return [name for name in names if not any(name in scope for scope in scopes)]
+
     for node in graph.nodes:
         for subgraph in node.subgraphs():
-            validate(subgraph, visible, depth + 1)
-        if missing := [name for name in node.inputs if name and name not in visible]:
+            validate(subgraph, scopes)
+        if missing := undefined(filter(None, node.inputs)):
             raise ModelError(f'{node.label}: nothing defines its input "{missing[0]}"')
-    if missing := [name for name in [*(i.name for i in graph.outputs), *graph.state.values()] if name not in visible]:
+    if missing := undefined([*(info.name for info in graph.outputs), *graph.state.values()]):
         raise ModelError(f'nothing defines the output "{missing[0]}"')
     if missing := [name for name in graph.state if name not in graph.initializers]:
         raise ModelError(f'the state "{missing[0]}" has no initial value')

@@ -9,6 +9,7 @@ import pytest
 from onert import infer
 
 import strida
+from strida.formats import nnpackage
 from tests.formats.tflite import oracles
 from tests.formats.tflite.builder import ModelBuilder
 
@@ -94,6 +95,18 @@ def test_a_link_cannot_leave_the_package(tmp_path):
     (folder / "link.circle").symlink_to(tmp_path / "outside.circle")
     with pytest.raises(strida.ModelError, match="outside"):
         strida.load(folder)
+
+
+def test_a_manifest_cannot_multiply_a_model_without_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(nnpackage, "MAX_NODES", 100)
+    with pytest.raises(strida.LimitError, match="nodes in all"):
+        strida.load(as_zip(package(["a.circle"] * 101, **{"pkg-outputs": ["0:0:0"]}), tmp_path))
+
+
+def test_a_member_cannot_unpack_without_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(nnpackage, "MAX_UNPACKED", 1000)
+    with pytest.raises(strida.LimitError, match="unpack the package"):
+        strida.load(as_zip(package() | {"a.circle": bytes(1001)}, tmp_path))
 
 
 def test_a_truncated_archive(tmp_path):

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 from circle_schema.v0_10.circle.TensorType import TensorType
+from flatbuffers import flexbuffers
 
+from strida import UnsupportedError
 from tests.formats.tflite import oracles
 from tests.formats.tflite.builder import ModelBuilder, options, scaled, table
 
@@ -54,6 +56,30 @@ def test_blockwise_weights():
     quantization = table("QuantizationParameters", detailsType=2, details=details)
     weights = model.main.constant(packed(integers(-8, 7), 4), SHAPE, "int4", quantization=quantization)
     oracles.check_model(multiply_by(model, weights), IDENTITY, oracles.xnnpack)
+
+
+@pytest.mark.parametrize("blocks", [[2, 16], [4, 1], [1, 8]])
+def test_a_block_shape_overrides_the_block_size(blocks):
+    model = ModelBuilder()
+    scales = model.main.constant((integers(1, 9, np.floor_divide(SHAPE, blocks)) / 16).astype("float32"))
+    details = table("BlockwiseQuantization", scales=scales, zeroPoints=-1, blockSize=32, blockShape=blocks)
+    quantization = table("QuantizationParameters", detailsType=2, details=details)
+    weights = model.main.constant(integers(-8, 7).astype("int8"), quantization=quantization)
+    model.main.returns(model.main.apply("DEQUANTIZE", [weights], shape=SHAPE))
+    oracles.check_model(model, [[]])
+
+
+def test_a_quant_spec_that_centres_the_weights_is_refused():
+    def layer(spec):
+        model = ModelBuilder()
+        weights = model.main.constant(packed(integers(-2, 1), 2), SHAPE, "int2", quantization=scaled([1, 2, 3, 4]))
+        settings = multiply_by(model, weights).main.table.operators[0].builtinOptions
+        settings.quantSpec = list(flexbuffers.Dumps({"spec": spec, "act_dilation": 0.0}))
+        return model
+
+    oracles.check_model(layer("int2_fp32_int4_e8m0_drq"), IDENTITY)
+    with pytest.raises(UnsupportedError, match="cint2"):
+        oracles.read(layer("cint2_fp32_int4_e8m0_drq").to_bytes())
 
 
 @pytest.mark.parametrize("kind", ["GGML_Q4_0", "GGML_Q8_0"])

@@ -137,9 +137,8 @@ def _conditional_loop(g: Emitter, op: Op) -> list[Value]:
     finals = _settled(starting, one_pass)
     test = g.subgraph("cond")
     verdict = call(test, params.cond_graph, finals).value(int(op.scope.subgraph(params.cond_graph).outputs[0]))
-    results = _add(
-        g, "While", starting, finals, cond=test.returning([_is_true(test, verdict)]), domain=OWN_DOMAIN, **attributes
-    )
+    cond = test.returning([_is_true(test, verdict)])
+    results = _add(g, "While", starting, finals, domain=OWN_DOMAIN, cond=cond, body=attributes["body"])
     # A result goes by the name under which the body makes it, or under which it comes in.
     values |= dict(zip(sources, results, strict=True)) | dict(zip(sources.values(), results, strict=True))
     if unknown := [name for name in params.aliases_outputs if name not in values]:

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
-from onnx import helper
 
 from strida.errors import ModelError
 from strida.formats.mnn.inference import Type, Value, folded, result_types
 from strida.formats.mnn.schema import Layout
-from strida.ir.dtypes import BOOL, INT64, Array, DType
+from strida.ir.dtypes import BOOL, INT64, Array, DType, onnx_number
 from strida.ir.graph import Graph, TensorInfo
 from strida.ir.graph_builder import GraphBuilder
 
@@ -85,7 +84,7 @@ class Emitter:
         source = self._widened_from.get(x.name, x)
         if dtype in (x.dtype, source.dtype):
             return x if x.dtype == dtype else replace(source, layout=x.layout)
-        result = self.node("Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype))
+        result = self.node("Cast", x, to=onnx_number(dtype))
         if x.dtype == BOOL:
             self._widened_from[result.name] = x
         return result
@@ -105,9 +104,9 @@ class Emitter:
         """Reshapes to sizes that are meant literally, so that 0 is an empty axis."""
         if isinstance(shape, Value):
             return self.node("Reshape", x, shape, allowzero=1)
-        return (
-            x if x.shape == tuple(shape) else self.node("Reshape", x, list(shape), allowzero=1 if 0 in shape else None)
-        )
+        if x.shape == tuple(shape):
+            return x
+        return self.node("Reshape", x, list(shape), allowzero=1 if 0 in shape else None)
 
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
         return x if list(order) == list(range(len(order))) else self.node("Transpose", x, perm=list(order))
@@ -127,9 +126,8 @@ class Emitter:
         if image.shape is None:
             shape = self.node("Shape", image)
             result = compute(self.reshape(image, self.node("Gather", self.join(shape, [1, 1]), [0, 1, 2, 3])))
-            result = self.reshape(
-                result, self.node("Slice", self.node("Shape", result), [0], self.node("Shape", shape))
-            )
+            rank = self.node("Shape", shape)
+            result = self.reshape(result, self.node("Slice", self.node("Shape", result), [0], rank))
         elif missing := list(range(image.rank, 4)):
             result = self.node("Squeeze", compute(self.node("Unsqueeze", image, missing)), missing)
         else:

@@ -81,9 +81,8 @@ def gather(g: Emitter, op: Op) -> Value:
     shape = g.node("Shape", x)
     axis = g.node("Mod", g.indices(axis), g.node("Shape", shape))
     before, after = g.node("Slice", shape, [0], axis), g.node("Slice", shape, g.node("Add", axis, 1), [END])
-    folded = g.reshape(
-        x, g.join(g.node("ReduceProd", before), g.node("Gather", shape, axis), g.node("ReduceProd", after))
-    )
+    three_axes = g.join(g.node("ReduceProd", before), g.node("Gather", shape, axis), g.node("ReduceProd", after))
+    folded = g.reshape(x, three_axes)
     return g.reshape(g.node("Gather", folded, indices, axis=1), g.join(before, g.node("Shape", indices), after))
 
 

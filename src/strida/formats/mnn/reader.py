@@ -18,6 +18,7 @@ from strida.formats.mnn.scope import Model, Scope
 from strida.formats.mnn.weights import runtime_dtype
 from strida.ir.graph import SIZE_HINTS_KEY, Graph, TensorInfo
 from strida.ir.graph_builder import GraphBuilder, Names
+from strida.ir.prune import prune_throughout
 
 # MNN's names. Importing the modules above has filled the table.
 SUPPORTED_OPERATORS = frozenset(TRANSLATORS) | {"Input"}
@@ -47,7 +48,7 @@ def read(file: ModelFile) -> Graph:
     graph.state = {naming.give(index, value): names[index] for index, value in scope.trainable.items()}
     graph.state = {name: new for name, new in graph.state.items() if name != new}
     naming.apply()
-    _prune(graph, {*names.values(), *graph.state})
+    prune_throughout(graph, names.values())  # drops what constant folding has left unread
     return graph
 
 
@@ -135,17 +136,3 @@ class _Naming:
             for node in graph.nodes:
                 node.inputs = [new.get(name, name) for name in node.inputs]
                 node.outputs = [new.get(name, name) for name in node.outputs]
-
-
-def _prune(graph: Graph, kept: set[str]) -> None:
-    """Drops what constant folding has left unread."""
-    needed = kept | {info.name for info in graph.outputs}
-    nodes = []
-    for node in reversed(graph.nodes):
-        if needed.intersection(node.outputs):
-            for subgraph in node.subgraphs():
-                _prune(subgraph, set())
-            needed.update(node.reads())
-            nodes.append(node)
-    graph.nodes = nodes[::-1]
-    graph.initializers = {name: array for name, array in graph.initializers.items() if name in needed}

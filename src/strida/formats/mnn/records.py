@@ -44,9 +44,9 @@ class Record:
                 return [self._referred(kind, start + 4 * index) for index in range(count)]
             return np.frombuffer(table.Bytes if table else b"", f"<{kind}", count, start)
         if kind in ("str", "") or kind in TABLES:
-            return (
-                self._referred(kind, table.Pos + offset) if table and offset else "" if kind == "str" else Record(kind)
-            )
+            if table and offset:
+                return self._referred(kind, table.Pos + offset)
+            return "" if kind == "str" else Record(kind)
         if table and offset:
             return np.frombuffer(table.Bytes, f"<{kind}", 1, table.Pos + offset).item()
         return default if kind == "f4" else int(default)

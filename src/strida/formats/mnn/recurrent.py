@@ -33,9 +33,8 @@ def gru(g: Emitter, op: Op) -> list[Value]:
         gates, gate_bias, candidate, candidate_bias, recurrent_bias = op.inputs[1 + 5 * direction : 6 + 5 * direction]
         matrix = g.transpose(g.node("Concat", gates, candidate, axis=1), [1, 0])
         matrices.append(g.node("Unsqueeze", matrix, [0]))
-        biases.append(
-            g.node("Concat", *[g.reshape(x, [1, -1]) for x in (gate_bias, candidate_bias, recurrent_bias)], axis=1)
-        )
+        rows = [g.reshape(x, [1, -1]) for x in (gate_bias, candidate_bias, recurrent_bias)]
+        biases.append(g.node("Concat", *rows, axis=1))
     both = g.join(*matrices)  # along its last axis, the weights for the input and then those for the state
     sequence, last = g.multi(
         "GRU",

@@ -14,8 +14,8 @@ from strida.formats.mnn.quantization import rounded
 from strida.formats.mnn.records import Record
 from strida.formats.mnn.registry import TRANSLATORS, Op, item, operator_name
 from strida.formats.mnn.schema import Layout
+from strida.limits import MAX_NESTING
 
-_DEEPEST_NESTING = 32
 # A subgraph is translated once for each use, so a small file could otherwise ask for exponential work.
 _MOST_NESTED_OPS = 200_000
 
@@ -58,8 +58,8 @@ class Scope:
         if name in self.callers:
             raise ModelError(f'the subgraph "{name}" contains itself')
         self.model.nested_ops += 1 + len(graph.nodes)
-        if len(self.callers) >= _DEEPEST_NESTING or self.model.nested_ops > _MOST_NESTED_OPS:
-            raise LimitError(f"subgraphs may nest {_DEEPEST_NESTING} deep and expand to {_MOST_NESTED_OPS} operators")
+        if len(self.callers) >= MAX_NESTING or self.model.nested_ops > _MOST_NESTED_OPS:
+            raise LimitError(f"subgraphs may nest {MAX_NESTING} deep and expand to {_MOST_NESTED_OPS} operators")
         inner = Scope(self.model, graph.tensors, graph.nodes, graph.extraTensorDescribe, (*self.callers, name))
         inner.values |= arguments
         inner.translate(g)

@@ -14,9 +14,10 @@ from strida.formats.mnn.records import Record
 from strida.formats.mnn.registry import Op, choose, translates
 from strida.formats.mnn.schema import DATA_TYPES
 from strida.formats.mnn.weights import convolution_weights, dequantized, shaped
+from strida.formats.windows import spans, split_evenly
 from strida.ir.dtypes import FLOAT32, INT8, is_float
 
-_EXPLICIT, _SAME = 0, 2  # PadMode; the third, VALID, has no padding
+_EXPLICIT, _VALID, _SAME = 0, 1, 2  # PadMode
 _DEFAULT_COUNT, _INCLUDE_PADDING = 0, 1  # AvgPoolCountType
 _POOLS = {0: "MaxPool", 1: "AveragePool"}
 _NEAREST, _NEAREST_ROUNDED = 1, 4  # Interp.resizeType
@@ -33,6 +34,12 @@ def _pads(params: Record) -> list[int]:
     return pads or [params.padY, params.padX] * 2
 
 
+def _check_unpadded(params: Record) -> None:
+    """MNN would count such amounts in the result's size or in the windows' places, but not in both."""
+    if any(_pads(params)):
+        raise UnsupportedError(f"the pads {_pads(params)} are not supported beside an automatic padding mode")
+
+
 def _window(common: Record) -> dict[str, Any]:
     """A convolution's attributes, other than its padding."""
     window = {
@@ -46,15 +53,13 @@ def _window(common: Record) -> dict[str, Any]:
 
 
 def _spans(window: dict[str, Any]) -> list[int]:
-    return [(size - 1) * gap + 1 for size, gap in zip(window["kernel_shape"], window["dilations"], strict=True)]
-
-
-def _split_evenly(totals: list[int]) -> list[int]:
-    return [total // 2 for total in totals] + [total - total // 2 for total in totals]
+    return spans(window["kernel_shape"], window["dilations"])
 
 
 def _activated(g: Emitter, x: Value, common: Record) -> Value:
-    return g.node("Clip", x, 0, 6) if common.relu6 else g.node("Relu", x) if common.relu else x
+    if common.relu6:
+        return g.node("Clip", x, 0, 6)
+    return g.node("Relu", x) if common.relu else x
 
 
 def _group(op: Op) -> int:
@@ -73,8 +78,10 @@ def _convolve(g: Emitter, op: Op, x: Value, weights: Value, bias: Value | None) 
     window = _window(common)
     if common.padMode == _EXPLICIT:
         window["pads"] = _pads(common)
+    elif common.padMode == _VALID:
+        _check_unpadded(common)
     elif common.padMode == _SAME and window["strides"] == [1, 1]:
-        window["pads"] = _split_evenly([span - 1 for span in _spans(window)])
+        window["pads"] = split_evenly([span - 1 for span in _spans(window)])
     elif common.padMode == _SAME:
         window["auto_pad"] = "SAME_UPPER"
 
@@ -110,9 +117,8 @@ def windows_as_columns(g: Emitter, op: Op) -> Value:
     for row in range(0, height, common.dilateY):
         for column in range(0, width, common.dilateX):
             ends = [row + 1 - height or END, column + 1 - width or END]
-            taps.append(
-                g.node("Unsqueeze", g.node("Slice", padded, [row, column], ends, [2, 3], window["strides"]), [2])
-            )
+            tap = g.node("Slice", padded, [row, column], ends, [2, 3], window["strides"])
+            taps.append(g.node("Unsqueeze", tap, [2]))
     return g.node("Flatten", g.transpose(g.node("Concat", *taps, axis=2), [1, 2, 0, 3, 4]), axis=2)
 
 
@@ -142,14 +148,16 @@ def deconvolution(g: Emitter, op: Op) -> Value:
     if common.hasOutputShape:
         return g.as_image(op.x, lambda x: _deconvolved_to_size(g, op, x, weights, bias))
     if common.padMode == _SAME:  # the result is the input's size times the stride
-        window["pads"] = _split_evenly([max(pixels, 0) for pixels in excess])
+        window["pads"] = split_evenly([max(pixels, 0) for pixels in excess])
         window["output_padding"] = [max(-pixels, 0) for pixels in excess]
     else:
-        window["pads"] = _pads(common) if common.padMode == _EXPLICIT else None
+        window["pads"] = _pads(common)  # even in the VALID mode
         window["output_padding"] = [*common.outPads.tolist(), 0, 0][:2]
-    return g.as_image(
-        op.x, lambda x: _activated(g, g.node("ConvTranspose", x, weights, bias, group=group, **window), common)
-    )
+
+    def compute(x: Value) -> Value:
+        return _activated(g, g.node("ConvTranspose", x, weights, bias, group=group, **window), common)
+
+    return g.as_image(op.x, compute)
 
 
 def _deconvolved_to_size(g: Emitter, op: Op, x: Value, weights: Value, bias: Value | None) -> Value:
@@ -171,7 +179,9 @@ def pooling(g: Emitter, op: Op) -> Value:
     params, kind = op.params, choose(_POOLS, op.params.type, "pooling type")
     if params.isGlobal:
         return g.as_image(op.x, lambda x: g.node(f"Global{kind}", x))
-    pads = _pads(params) if params.padType == _EXPLICIT else [0] * 4
+    if params.padType != _EXPLICIT:
+        _check_unpadded(params)
+    pads = _pads(params)
     window: dict[str, Any] = {"strides": [params.strideY, params.strideX]}
     if params.padType == _SAME:
         window["auto_pad"] = "SAME_UPPER"
@@ -260,9 +270,8 @@ def _resize_target(g: Emitter, op: Op) -> Value:
 @translates("Resize", params="Resize")
 def resize(g: Emitter, op: Op) -> Value:
     factors = np.array([1, 1, op.params.yScale, op.params.xScale], FLOAT32)
-    return g.as_image(
-        op.x, lambda x: g.node("Resize", x, None, factors, mode="linear", coordinate_transformation_mode="asymmetric")
-    )
+    method = {"mode": "linear", "coordinate_transformation_mode": "asymmetric"}
+    return g.as_image(op.x, lambda x: g.node("Resize", x, None, factors, **method))
 
 
 @translates("GridSample", params="GridSample")

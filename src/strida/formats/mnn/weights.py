@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from strida.errors import ModelError, UnsupportedError
+from strida.formats.memory import check_fits_in_memory
 from strida.formats.mnn.emitter import Emitter
 from strida.formats.mnn.inference import Value
 from strida.formats.mnn.records import Record
@@ -98,7 +99,7 @@ def convolution_weights(g: Emitter, op: Op, shape: Sequence[int]) -> tuple[Value
     scales = packing.alphaFp16 if packing.scaleStorage == 1 else packing.alpha
     buffer, scales, bias, positions = stored(op, packing.buffer, scales, params.bias, packing.index)
     if len(positions):
-        weights = np.zeros(_checked_count(packing.weightSize), FLOAT32)
+        weights = np.zeros(_checked_count(packing.weightSize, FLOAT32), FLOAT32)
         weights[positions] = scales
         return g.constant(shaped(weights, shape)), bias
     if packing.type == _FLOAT16:
@@ -119,9 +120,10 @@ def _steps_and_offsets(packing: Record, scales: Array) -> tuple[Array, Array]:
     return steps.copy(), lows - lowest_code * steps
 
 
-def _checked_count(count: int) -> int:
+def _checked_count(count: int, dtype: DType) -> int:
     if count >= _MOST_WEIGHTS:
         raise ModelError(f"it claims to have {count} weights")
+    check_fits_in_memory("weights", [count], dtype)
     return count
 
 
@@ -153,7 +155,8 @@ class _Stream:
 
     def table_entries(self, count: int) -> Array:
         table = np.sort(self.array("i1", self.number("u1") or 256))
-        return table.take(self.bit_fields(max(1, (len(table) - 1).bit_length()), count))
+        index_bits = max(1, (len(table) - 1).bit_length())
+        return table.take(self.bit_fields(index_bits, count))
 
 
 def _codes(packing: Record, buffer: Array, steps: Array, offsets: Array) -> Array:
@@ -162,9 +165,8 @@ def _codes(packing: Record, buffer: Array, steps: Array, offsets: Array) -> Arra
     if packing.type not in (_DENSE, _SPARSE):
         raise UnsupportedError(f"weight encoding {packing.type} is not supported")
     stream = _Stream(buffer)
-    count = _checked_count(
-        math.prod(stream.array("<u4" if packing.shapeInt32 else "<u2", stream.number("u1")).tolist())
-    )
+    sizes = stream.array("<u4" if packing.shapeInt32 else "<u2", stream.number("u1"))
+    count = _checked_count(math.prod(sizes.tolist()), INT8)
     if packing.type == _DENSE:
         return stream.table_entries(count)
     entries = stream.number("<u4")
@@ -194,9 +196,8 @@ def dequantized(g: Emitter, codes: Array, steps: Array, offsets: Array) -> Value
         codes, group_shape, attributes = codes.reshape(-1, run), [-1], {"axis": 0}
     # Zero points of 0 are written too: onnxruntime's mode for exact 8-bit sums fails without them.
     zero_points = np.where(whole, zeros, 0).astype(INT8).astype(dtype).reshape(group_shape)
-    weights = g.node(
-        "DequantizeLinear", codes.astype(dtype, copy=False), steps.reshape(group_shape), zero_points, **attributes
-    )
+    codes = codes.astype(dtype, copy=False)
+    weights = g.node("DequantizeLinear", codes, steps.reshape(group_shape), zero_points, **attributes)
     if not whole:
         if "block_size" in attributes:
             weights = g.reshape(weights, [len(steps), run])

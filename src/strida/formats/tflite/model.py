@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from strida.errors import LimitError
+from strida.formats.memory import check_fits_in_memory
 from strida.ir.dtypes import Array, DType
-from strida.limits import PHYSICAL_MEMORY
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,9 +69,7 @@ class Tensor:
         return self.quantization.zero_point if self.quantization and per_tensor else np.zeros((), self.dtype)
 
     def check_fits_in_memory(self) -> None:
-        """For the tensors that are made from their shape, which the size of the file does not bound."""
-        if math.prod(self.default_shape) * self.dtype.itemsize > PHYSICAL_MEMORY // 4:
-            raise LimitError(f'"{self.name}" has the shape {list(self.default_shape)}, which is too large for memory')
+        check_fits_in_memory(self.name, self.default_shape, self.dtype)
 
 
 @dataclass

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from strida.errors import LimitError, ModelError, UnsupportedError
 from strida.formats.tflite.model import Operator, Quantization, Tensor
-from strida.ir.dtypes import FLOAT32, INT8, INT64, UINT8, Array, DType, is_float
+from strida.ir.dtypes import FLOAT32, INT8, INT64, UINT8, Array, DType, is_float, onnx_number
 from strida.ir.graph_builder import GraphBuilder
 from strida.limits import MAX_RANK
 
@@ -22,23 +22,6 @@ if TYPE_CHECKING:
 
 Value: TypeAlias = str | Array  # a tensor's name in the model graph, or a constant
 
-ONNX_TYPES = {
-    "float32": 1,
-    "uint8": 2,
-    "int8": 3,
-    "uint16": 4,
-    "int16": 5,
-    "int32": 6,
-    "int64": 7,
-    "bool": 9,
-    "float16": 10,
-    "float64": 11,
-    "uint32": 12,
-    "uint64": 13,
-    "bfloat16": 16,
-    "uint4": 21,
-    "int4": 22,
-}
 _FOLDS: dict[str, Callable[..., ArrayLike]] = {
     "Add": np.add,
     "Equal": np.equal,
@@ -122,12 +105,10 @@ class Op:
 
     def like_output(self, position: int) -> str:
         """The operand in the output's quantisation, which it mostly has already."""
-        wanted = self.output.quantization
-        if wanted is None or wanted.same_as(self.input(position).quantization):
+        given, wanted = self.input(position).quantization, self.output.quantization
+        if given is None or wanted is None or wanted.same_as(given):
             return self.stored(position)
-        return (
-            self.quantize(self.real(position), wanted) if self.input(position).quantization else self.stored(position)
-        )
+        return self.quantize(self.real(position), wanted)
 
     def constant(self, position: int) -> Array:
         """An operand that decides the result's rank or layout, and so has to be known now."""
@@ -170,7 +151,7 @@ class Op:
         return np.asarray(_FOLDS[op](*inputs))
 
     def cast(self, value: Value, dtype: DType) -> str:
-        return self.node("Cast", value, to=ONNX_TYPES[dtype.name])
+        return self.node("Cast", value, to=onnx_number(dtype))
 
     def transpose(self, value: Value, *order: int) -> str:
         return self.node("Transpose", value, perm=list(order))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from strida.errors import ModelError
 from strida.formats.files import Bytes
 from strida.formats.tflite import weights
 from strida.formats.tflite.model import Model, Operator, Quantization, Signature, Subgraph, Tensor
-from strida.formats.tflite.schema import enum_names, generated, tables, vector, view_as
+from strida.formats.tflite.schema import NoOptions, enum_names, generated, newer_vector, tables, vector, view_as
 from strida.ir.dtypes import FLOAT32, Array, named
 
 T = TypeVar("T")
@@ -43,13 +43,7 @@ _CALLEE_FIELDS = {
     "WHILE": ["CondSubgraphIndex", "BodySubgraphIndex"],
 }
 _TENSOR_SLOT_10 = 24  # its place in the vtable; a compression type in Circle, an external buffer in TFLite
-
-
-class _NoOptions:
-    """An operator may leave out its table of options, and then every option is zero."""
-
-    def __getattr__(self, name: str) -> Callable[[], int]:
-        return lambda: 0
+_BLOCK_SHAPE_SLOT = 3
 
 
 def parse(data: Bytes) -> Model:
@@ -80,7 +74,7 @@ def _builtin_options(operator: Any) -> Any:
     if table is None:
         name, table = _NEWER_OPTIONS.get(operator.BuiltinOptions2Type()), operator.BuiltinOptions2()
     if table is None or name is None or name == "NONE":
-        return _NoOptions()
+        return NoOptions()
     return view_as(name, table)
 
 
@@ -193,15 +187,19 @@ class _Parser:
 
 def _blockwise(tensor: Tensor, details: Any, tensors: list[Tensor]) -> Quantization:
     table = view_as("BlockwiseQuantization", details)
-    *rows, columns = tensor.default_shape
-    shape = (*rows, -(-columns // table.BlockSize()))
+    sizes = tensor.default_shape
+    blocks = newer_vector(table, _BLOCK_SHAPE_SLOT, "<i4").tolist() or [1] * (len(sizes) - 1) + [table.BlockSize()]
+    if len(blocks) != len(sizes) or min(blocks) < 1:
+        raise ModelError(f'"{tensor.name}" has blocks of {blocks}, which do not fit {list(sizes)}')
+    shape = [-(-size // block) for size, block in zip(sizes, blocks, strict=True)]
     scale = _item(tensors, table.Scales(), "tensor").data
     zero_point = np.zeros(shape) if table.ZeroPoints() < 0 else _item(tensors, table.ZeroPoints(), "tensor").data
     if scale is None or zero_point is None:
         raise ModelError(f'the block scales and zero points of "{tensor.name}" are not constants')
-    return Quantization(
-        scale.astype(FLOAT32).reshape(shape),
-        zero_point.astype(tensor.dtype).reshape(shape),
-        len(rows),
-        table.BlockSize(),
-    )
+    scale, zero_point = scale.astype(FLOAT32).reshape(shape), zero_point.astype(tensor.dtype).reshape(shape)
+    for axis, block in enumerate(blocks[:-1]):  # ONNX has blocks along one axis only, so the others are written out
+        if block > 1:
+            tensor.check_fits_in_memory()
+            owners = np.arange(sizes[axis]) // block
+            scale, zero_point = scale.take(owners, axis), zero_point.take(owners, axis)
+    return Quantization(scale, zero_point, len(sizes) - 1, blocks[-1])

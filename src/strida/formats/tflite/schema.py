@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from strida.ir.dtypes import Array
+
+
+class NoOptions:
+    """An operator may leave out its table of options, and then every option is zero."""
+
+    def __getattr__(self, name: str) -> Callable[[], int]:
+        return lambda: 0
 
 
 def generated(name: str) -> Any:
@@ -28,6 +36,14 @@ def view_as(name: str, member: Any) -> Any:
 
 def tables(owner: Any, field: str) -> list[Any]:
     return [getattr(owner, field)(index) for index in range(getattr(owner, f"{field}Length")())]
+
+
+def newer_vector(owner: Any, slot: int, dtype: str) -> Array:
+    """A vector that TFLite has added to a table since Circle's schema was made, so that no accessor reads it."""
+    table = owner._tab
+    if isinstance(owner, NoOptions) or not (offset := table.Offset(4 + 2 * slot)):
+        return np.zeros(0, dtype)
+    return np.frombuffer(table.Bytes, dtype, table.VectorLen(offset), table.Vector(offset))
 
 
 def vector(owner: Any, field: str) -> Array:

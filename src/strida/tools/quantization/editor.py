@@ -9,6 +9,7 @@ from typing import Any
 from strida.ir.dtypes import FLOAT32, Array
 from strida.ir.graph import Graph, Node
 from strida.ir.graph_builder import Names
+from strida.ir.prune import prune_throughout
 from strida.ir.rename import all_names
 from strida.ir.validate import validate
 
@@ -21,9 +22,7 @@ class Editor:
     def __init__(self, graph: Graph) -> None:
         self.graph = _copy(graph)
         self.names = Names(all_names(graph))
-        # Identity is the same in every version, and Strida adds it to graphs of any.
-        standard = [node for part in graph.walk() for node in part.nodes if not node.domain and node.op != "Identity"]
-        self.opset = max([_CHANNEL_SCALES_OPSET, *(node.opset for node in standard)])
+        self.opset = max([_CHANNEL_SCALES_OPSET, *graph.standard_opsets()])
         self.compressed: list[str] = []  # the weights that have become integers
 
     def add(self, into: Graph, op: str, inputs: list[str | Array], output: str, **attributes: Any) -> str:
@@ -54,14 +53,7 @@ class Editor:
 
     def finished(self) -> Graph:
         validate(self.graph)
-        for graph in reversed(list(self.graph.walk())):
-            needed, kept = _results(graph) | graph.state.keys(), []
-            for node in reversed(graph.nodes):
-                if not needed.isdisjoint(node.outputs):
-                    needed.update(node.reads())
-                    kept.append(node)
-            graph.nodes = kept[::-1]
-            graph.initializers = {name: array for name, array in graph.initializers.items() if name in needed}
+        prune_throughout(self.graph)
         return self.graph
 
 

@@ -12,14 +12,19 @@ from typing import Any
 
 import numpy as np
 from circle_schema.v0_10.circle.Padding import Padding
+from flatbuffers import flexbuffers
 
 from strida.errors import ModelError
 from strida.formats.tflite.model import Quantization
 from strida.formats.tflite.op import Op, Value, ints
 from strida.formats.tflite.rules import Formula, computes, translates
+from strida.formats.tflite.schema import newer_vector
+from strida.formats.windows import spans, split_evenly
 from strida.ir.dtypes import INT8, UINT8, is_integer
 
 _MEDIAPIPE_SAME = 1  # its options are a C struct, whose enum differs from the schema's
+_QUANT_SPEC_SLOT = 5
+_PLAIN_QUANT_SPEC = "int2_fp32_int4_e8m0_drq"  # only says how LiteRT rounds the input
 
 
 def channels_first(rank: int = 4) -> tuple[int, ...]:
@@ -69,12 +74,8 @@ def _dilations(op: Op, axes: str) -> list[int]:
     return [getattr(op.options, f"Dilation{axis}Factor")() for axis in axes]
 
 
-def _reach(kernel: Sequence[int], dilations: Sequence[int]) -> list[int]:
-    return [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
-
-
 def _same_padding(size: int, reach: int, stride: int) -> int:
-    """The total over both ends; the odd one goes after."""
+    """The total over both ends."""
     return max((size - 1) // stride * stride + reach - size, 0)
 
 
@@ -84,14 +85,14 @@ def _window(op: Op, axes: str, kernel: Sequence[int], dilations: list[int] | Non
     window: dict[str, Any] = {"kernel_shape": list(kernel), "strides": strides, "dilations": dilations}
     if op.options.Padding() != Padding.SAME:
         return window
-    reach = _reach(kernel, dilations or [1] * len(axes))
+    reach = spans(kernel, dilations or [1] * len(axes))
     # onnxruntime refuses SAME_UPPER with dilation, and crops where a window is shorter than its stride.
     sizes = [1 if stride == 1 else size for size, stride in zip(op.input(0).shape[1:], strides, strict=False)]
     is_plain = reach == list(kernel) and all(np.greater_equal(reach, strides))
     if is_plain or None in sizes or len(sizes) != len(axes):
         return window | {"auto_pad": "SAME_UPPER"}
     totals = [_same_padding(size or 0, *rest) for size, *rest in zip(sizes, reach, strides, strict=True)]
-    return window | {"pads": [total // 2 for total in totals] + [total - total // 2 for total in totals]}
+    return window | {"pads": split_evenly(totals)}
 
 
 def _filter_shape(op: Op, order: Sequence[int]) -> list[int]:
@@ -152,7 +153,7 @@ def _spread(
     sizes: Value,
 ) -> str:
     """A transposed convolution of the operand `source`, cut or extended to the spatial `sizes`."""
-    rank, reach = len(order), ints(*_reach(_filter_shape(op, order)[2:], dilations))
+    rank, reach = len(order), ints(*spans(_filter_shape(op, order)[2:], dilations))
     operands = op.real(source, channels_first(rank)), op.weights(1, order), _bias(op, bias, source)
     steps = {"strides": strides, "dilations": dilations}
     before = op.input(source).shape[1:-1]
@@ -234,6 +235,10 @@ def dense(op: Op, source: int, weights: int, bias: str | None) -> str:
 def fully_connected(op: Op) -> str:
     if op.options.WeightsFormat():
         raise op.unsupported("shuffled weights")
+    if (spec := newer_vector(op.options, _QUANT_SPEC_SLOT, "u1")).size:
+        kind = flexbuffers.Loads(spec.tobytes()).get("spec")
+        if kind != _PLAIN_QUANT_SPEC:  # the others change what the stored weights stand for
+            raise op.unsupported(f"the quant_spec {kind}")
     y = op.finish(dense(op, 0, 1, _bias(op, 2, 0)))
     if op.options.KeepNumDims() and op.input(0).rank != 2:
         return op.reshape(y, op.sizes(op.stored(0), 0, -1), op.size(y, 1))

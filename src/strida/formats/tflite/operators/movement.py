@@ -86,9 +86,8 @@ def strided_slice(op: Op) -> str:
     ends = op.fold("Where", flagged(options.EndMask()), np.where(backward, BEFORE_START, AFTER_END), ends)
     if single.any():
         is_last = op.fold("Equal", starts, ints(-1))
-        ends = op.fold(
-            "Where", single, op.fold("Where", is_last, ints(AFTER_END), op.fold("Add", starts, ints(1))), ends
-        )
+        following = op.fold("Where", is_last, ints(AFTER_END), op.fold("Add", starts, ints(1)))
+        ends = op.fold("Where", single, following, ends)
     x = op.stored(0)
     if new.any():
         x = op.node("Unsqueeze", x, axes[new])
@@ -189,9 +188,8 @@ def dilate(op: Op) -> str:
     x, filler = op.stored(0), op.reshape(op.stored(2))
     for axis, dilation in enumerate(op.constant(1).tolist()):
         if dilation > 1:
-            spaced = op.node(
-                "Pad", op.node("Unsqueeze", x, ints(axis + 1)), ints(0, dilation - 1), filler, ints(axis + 1)
-            )
+            extra = ints(axis + 1)
+            spaced = op.node("Pad", op.node("Unsqueeze", x, extra), ints(0, dilation - 1), filler, extra)
             sizes = op.node("Mul", op.sizes(x), np.where(np.arange(op.input(0).rank) == axis, dilation, 1))
             x = op.slice(op.reshape(spaced, sizes), axis, 0, 1 - dilation)
     return x

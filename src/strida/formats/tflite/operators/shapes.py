@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from strida.formats.tflite.op import ONNX_TYPES, Op, Value, ints
+from strida.formats.tflite.op import Op, Value, ints
 from strida.formats.tflite.rules import translates
 from strida.formats.tflite.schema import vector
-from strida.ir.dtypes import FLOAT32, is_integer
+from strida.ir.dtypes import FLOAT32, is_integer, onnx_number
 
 
 @translates("SHAPE")
@@ -81,7 +81,7 @@ def random(op: Op) -> str:
 
 @translates("MULTINOMIAL")
 def multinomial(op: Op) -> str:
-    samples, dtype = int(op.constant(1).item()), ONNX_TYPES[op.output.dtype.name]
+    samples, dtype = int(op.constant(1).item()), onnx_number(op.output.dtype)
     return op.node("Multinomial", op.stored(0), sample_size=samples, dtype=dtype, seed=_seed(op))
 
 
