@@ -63,7 +63,9 @@ def _with_8_bits(picture: Image) -> Image:
     if picture.mode[0] not in "IF":
         return picture
     values = np.nan_to_num(np.asarray(picture))
-    white = 65535 if picture.mode != "F" else 1 if values.max() <= 1 else 255
+    white = 65535
+    if picture.mode == "F":
+        white = 1 if values.max() <= 1 else 255
     grey = np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8)
     if "transparency" in picture.info:
         return fromarray(np.dstack([grey, np.where(values == picture.info["transparency"], 0, 255).astype(np.uint8)]))

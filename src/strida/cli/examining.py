@@ -34,7 +34,7 @@ def inspect(
         _print_summary(summary)
     steps: list[PlanStep] = []
     if (plan or code) and not summary.problem:
-        model = load(source, device=device, threads=threads, precision=precision, placement=options.parse_places(place))
+        model = options.load_model(source, device, place, threads, precision)
         steps = plan_of(model, InputReader(model, size, None, None).complete(inputs))
     sources = {step.kernel: step.source for step in steps if step.source}
     if as_json:
@@ -43,16 +43,18 @@ def inspect(
         terminal.print_json(vars(summary) | extras)
     else:
         if plan and steps:
-            terminal.say()
-            rows = (
-                (step.plan, step.device, step.kernel, shape_text(step.shape), ", ".join(step.nodes)) for step in steps
-            )
-            terminal.table([">Plan", "Device", "Kernel", "Shape", "Nodes"], rows)
+            _print_plan(steps)
         for text in sources.values() if code else ():
             terminal.say(f"\n{text}")
     if summary.problem:
         terminal.note(f"Unsupported: {summary.problem}")
         raise Exit(1)
+
+
+def _print_plan(steps: list[PlanStep]) -> None:
+    rows = ((step.plan, step.device, step.kernel, shape_text(step.shape), ", ".join(step.nodes)) for step in steps)
+    terminal.say()
+    terminal.table([">Plan", "Device", "Kernel", "Shape", "Nodes"], rows)
 
 
 def _print_summary(summary: Summary) -> None:
@@ -86,7 +88,7 @@ def profile(
     as_json: options.Json = False,
 ) -> None:
     """Time each kernel of a model."""
-    model = load(source, device=device, threads=threads, precision=precision, placement=options.parse_places(place))
+    model = options.load_model(source, device, place, threads, precision)
     found = tools.profile(model, InputReader(model, size, mean, std, seed).complete(inputs), runs=runs)
     if trace:
         found.save_trace(trace)

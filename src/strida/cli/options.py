@@ -7,7 +7,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from strida.api import load
 from strida.errors import InputError
+from strida.runtime.model import Model
 
 Source = Annotated[str, Argument(metavar="MODEL", help="A model file or folder, or hf://owner/repo/file.")]
 Inputs = Annotated[
@@ -30,8 +32,11 @@ Precision = Annotated[str, Option(help="Of the arithmetic on floats.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
-def parse_places(items: Iterable[str] | None) -> dict[str, str]:
-    return {name: device for name, _, device in (item.rpartition("=") for item in items or ())}
+def load_model(source: str, device: str, places: Iterable[str] | None, threads: int | None, precision: str) -> Model:
+    """Each of `places` is NAME=DEVICE."""
+    pairs = (item.rpartition("=") for item in places or ())
+    placement = {name: pinned for name, _, pinned in pairs}
+    return load(source, device=device, threads=threads, precision=precision, placement=placement)
 
 
 def parse_sizes(items: Iterable[str] | None) -> dict[str, int]:

@@ -10,7 +10,6 @@ import numpy as np
 from typer import Option
 
 from strida import tools
-from strida.api import load
 from strida.cli import options, terminal
 from strida.cli.arrays import InputReader, flattened, save_arrays, storable
 from strida.cli.labels import Guess, read_labels, top_classes
@@ -41,7 +40,7 @@ def run(
 ) -> None:
     """Run a model once, and print its outputs."""
     names = None if labels is None else read_labels(labels)
-    model = load(source, device=device, threads=threads, precision=precision, placement=options.parse_places(place))
+    model = options.load_model(source, device, place, threads, precision)
     feeds = InputReader(model, size, mean, std, seed).complete(inputs)
     with _flow_logged() if trace_flow else nullcontext():
         arrays = flattened(model.run(feeds, timeout))
@@ -73,7 +72,7 @@ def bench(
     as_json: options.Json = False,
 ) -> None:
     """Time whole runs of a model."""
-    model = load(source, device=device, threads=threads, precision=precision, placement=options.parse_places(place))
+    model = options.load_model(source, device, place, threads, precision)
     timing = tools.bench(model, InputReader(model, size, mean, std, seed).complete(inputs), runs=runs)
     if as_json:
         terminal.print_json(timing)

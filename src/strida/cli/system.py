@@ -22,7 +22,7 @@ def devices(
         except DeviceError as error:
             missing.append({"name": name, "precisions": (), "description": f"unavailable: {error}"})
     if as_json:
-        terminal.print_json(found + missing * everything)
+        terminal.print_json(found + missing if everything else found)
     else:
         rows = ((each["name"], ", ".join(each["precisions"]), each["description"]) for each in found + missing)
         terminal.table(["Device", "Precisions", "Description"], rows)
@@ -34,7 +34,8 @@ def _describe(device: str) -> str:
         return "NumPy, without optimisations, for checking results"
     if device in GPUS:
         gpu = open_gpu(device)
-        return gpu.description + ", which only imitates a GPU on the processor" * gpu.is_software
+        caveat = ", which only imitates a GPU on the processor" if gpu.is_software else ""
+        return gpu.description + caveat
     from strida.backends.cpu.target import native_target
 
     target = native_target()

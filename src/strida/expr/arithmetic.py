@@ -40,7 +40,8 @@ def invert(x: Expr) -> Expr:
 def _by_kind(sign: str, *, booleans: str = "", integers: str = "", floats: str = "") -> Binary:
     def function(a: Operand, b: Operand) -> Expr:
         a, b = promote(a, b)
-        op = booleans if a.dtype == BOOL else integers if is_integer(a.dtype) else floats
+        on_numbers = integers if is_integer(a.dtype) else floats
+        op = booleans if a.dtype == BOOL else on_numbers
         if not op:
             raise ModelError(f"{sign} does not take {a.dtype}")
         return apply(op, a, b)

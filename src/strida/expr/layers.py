@@ -144,7 +144,8 @@ def resize(
     image = _channels_first(x)
     scales = None if scale_factor is None else const([1, 1, *_per_axis(x, "scale_factor", scale_factor)], FLOAT32)
     sizes = None if size is None else size_vector([*image.shape[:2], *_per_axis(x, "size", size)])
-    mapping = "align_corners" if align_corners else "asymmetric" if mode == "nearest" else "half_pixel"
+    usual = "asymmetric" if mode == "nearest" else "half_pixel"
+    mapping = "align_corners" if align_corners else usual
     options: dict[str, Any] = {"nearest_mode": "floor"} if mode == "nearest" else {"antialias": int(antialias)}
     y = apply(
         "Resize",

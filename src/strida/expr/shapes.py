@@ -148,9 +148,8 @@ def pad(
     if mode not in ("constant", "edge", "reflect", "wrap"):
         raise ModelError(f"the mode must be constant, edge, reflect or wrap, not {mode!r}")
     given: list[Any] = as_dims(pad_width)  # type: ignore[arg-type]
-    pairs = (
-        [as_dims(pair) for pair in given] if any(isinstance(i, tuple | list | np.ndarray) for i in given) else [given]
-    )
+    is_nested = any(isinstance(item, tuple | list | np.ndarray) for item in given)
+    pairs = [as_dims(pair) for pair in given] if is_nested else [given]
     if len(pairs) not in (1, x.ndim) or any(len(pair) not in (1, 2) for pair in pairs):
         raise ModelError(f"pad_width={pad_width!r} does not fit the shape {list(x.shape)}")
     pairs = pairs * x.ndim if len(pairs) == 1 else pairs

@@ -181,8 +181,10 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 
 
 def _apply(buffer: Buffer, op: str, dtypes: Sequence[DType], *args: Any) -> Any:
-    if op in ("copy", "where"):
-        return args[0] if op == "copy" else args[1] if args[0] else args[2]
+    if op == "copy":
+        return args[0]
+    if op == "where":
+        return args[1] if args[0] else args[2]
     if op == "check_index":
         index, size = args
         if not (guards.at_most(-size, index) and guards.less(index, size)):
@@ -193,10 +195,10 @@ def _apply(buffer: Buffer, op: str, dtypes: Sequence[DType], *args: Any) -> Any:
         if result is not None:
             return result
     arrays = [np.array(_pinned(arg), dtype) for arg, dtype in zip(args, dtypes, strict=True)]
+    if op == "bitcast":
+        return arrays[0].view(buffer.dtype).item()
     with np.errstate(all="ignore"):
-        value = (
-            arrays[0].view(buffer.dtype) if op == "bitcast" else arrays[0] if op == "cast" else FUNCTIONS[op](*arrays)
-        )
+        value = arrays[0] if op == "cast" else FUNCTIONS[op](*arrays)
         return cast(np.asarray(value), buffer.dtype).item()
 
 

@@ -87,9 +87,8 @@ class Evaluator:
         if 0 in shape:
             return np.zeros(shape, array.dtype)
         strides = [stride * item for stride in self.shape(region.strides)]
-        return np.ndarray(
-            shape, array.dtype, array.reshape(-1).view(np.uint8), self.size(region.offset) * item, strides
-        )
+        memory = array.reshape(-1).view(np.uint8)
+        return np.ndarray(shape, array.dtype, memory, self.size(region.offset) * item, strides)
 
     def check_fits(self, x: Tensor) -> None:
         """Views count too, as whatever reads one may well copy it. An empty one counts by its other sizes."""

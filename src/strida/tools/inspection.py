@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from strida import formats
-from strida.backends.interface import Program
+from strida.backends.interface import StepInfo
 from strida.errors import UnsupportedError
 from strida.formats.files import ModelFile
 from strida.ir.graph import Graph, Node, TensorInfo
@@ -67,16 +67,13 @@ def inspect(source: str | os.PathLike[str] | bytes) -> Summary:
 def plan_of(model: Model, inputs: Mapping[str, Any] | None = None) -> list[PlanStep]:
     """Runs the model once, and lists everything that it has compiled."""
     model.clone().run(make_inputs(model, inputs))
-    return [step for pair in enumerate(model._compiled.executor.programs()) for step in _steps(*pair)]
+    programs = model._compiled.executor.programs()
+    return [_plan_step(number, info) for number, program in enumerate(programs) for info in program.steps]
 
 
-def _steps(number: int, program: Program) -> list[PlanStep]:
-    return [
-        PlanStep(
-            number, s.kernel, tuple(n if isinstance(n, int) else str(n) for n in s.shape), s.origins, s.source, s.device
-        )
-        for s in program.steps
-    ]
+def _plan_step(plan: int, info: StepInfo) -> PlanStep:
+    shape = tuple(size if isinstance(size, int) else str(size) for size in info.shape)
+    return PlanStep(plan, info.kernel, shape, info.origins, info.source, info.device)
 
 
 def _arrays(graph: Graph) -> list[Any]:

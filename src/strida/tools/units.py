@@ -4,8 +4,10 @@ from collections.abc import Iterable
 
 
 def duration(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
-    return f"{_three_digits(seconds * scale)} {unit}"
+    for least, scale, unit in ((1, 1, "s"), (1e-3, 1e3, "ms")):
+        if seconds >= least:
+            return f"{_three_digits(seconds * scale)} {unit}"
+    return f"{_three_digits(seconds * 1e6)} µs"
 
 
 def amount(size: float) -> str:
@@ -21,4 +23,6 @@ def shape_text(shape: Iterable[object]) -> str:
 
 
 def _three_digits(value: float) -> str:
-    return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+    if value >= 100:
+        return f"{value:.0f}"
+    return f"{value:.1f}" if value >= 10 else f"{value:.2f}"

@@ -88,4 +88,6 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
     x = narrow.decode(x)
     if detect_negative and detect_positive:
         return apply("abs", x).eq(np.inf)
-    return x.eq(np.inf if detect_positive else -np.inf if detect_negative else np.nan)
+    if detect_positive:
+        return x.eq(np.inf)
+    return x.eq(-np.inf if detect_negative else np.nan)  # nothing equals NaN

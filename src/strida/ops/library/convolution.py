@@ -108,9 +108,8 @@ def conv_transpose(
     taps = tuple(map(guards.static, weights.shape[2:]))
     skipped = [start // stride for (start, _), stride in zip(crops, strides, strict=True)]
     sizes = [ceil_div(sum(crop), stride) - skip for crop, stride, skip in zip(crops, strides, skipped, strict=True)]
-    window = Window(
-        taps, (1,) * rank, (1,) * rank, tuple(tap - 1 - skip for tap, skip in zip(taps, skipped, strict=True))
-    )
+    befores = tuple(tap - 1 - skip for tap, skip in zip(taps, skipped, strict=True))
+    window = Window(taps, (1,) * rank, (1,) * rank, befores)
     y = build.conv(x, weights, window, sizes, group)
 
     batch, channels = x.shape[0], w.shape[1]

@@ -104,7 +104,7 @@ def _scatter(x: Tensor, indices: list[Tensor], updates: Tensor, reduction: str) 
         return build.scatter(x, indices, updates, _REDUCTIONS[reduction])
     if reduction != "mean":
         raise ModelError(f'the reduction must be {", ".join(_REDUCTIONS)} or mean, not "{reduction}"')
-    wide = x.widen().dtype if is_float(x.dtype) else x.dtype if x.dtype.itemsize == 8 else INT64
+    wide = x.widen().dtype if is_float(x.dtype) or x.dtype.itemsize == 8 else INT64
     sums = build.scatter(x.cast(wide), indices, updates.cast(wide), "add")
     counts = build.scatter(build.full(x.shape, 1, wide), indices, build.full(updates.shape, 1, wide), "add")
     means = sums / counts

@@ -76,9 +76,10 @@ def matmul_n_bits(
         index = checked_from_front(block_of.reshape((block_of.size,)), blocks)
         index = build.pad(index, [0], [guards.larger(blocks * block_size - index.size, 0)])
         scales, zeros = (build.take(x, index, 1).reshape(codes.shape) for x in (scales, zeros))
-    weights = (
-        (codes.cast(FLOAT32) - zeros) * scales if is_float(zeros.dtype) else build.dequantize(codes, scales, zeros)
-    )
+    if is_float(zeros.dtype):
+        weights = (codes.cast(FLOAT32) - zeros) * scales
+    else:
+        weights = build.dequantize(codes, scales, zeros)
     y = build.matmul(a, weights.reshape((N, blocks * block_size)).slice(1, 0, K).transpose((1, 0)))
     return y if bias is None else y + bias
 

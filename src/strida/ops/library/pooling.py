@@ -76,11 +76,15 @@ def _taps_within(window: Window, axis: int, sizes: Shape, low: Size, high: Size,
 
 
 def _powers(x: Tensor, p: float) -> Tensor:
-    return x * x if p == 2 else apply("abs", x) if p == 1 else apply("pow", apply("abs", x), p)
+    if p == 2:
+        return x * x
+    return apply("abs", x) if p == 1 else apply("pow", apply("abs", x), p)
 
 
 def _root(x: Tensor, p: float) -> Tensor:
-    return apply("sqrt", x) if p == 2 else x if p == 1 else apply("pow", x, 1 / p)
+    if p == 2:
+        return apply("sqrt", x)
+    return x if p == 1 else apply("pow", x, 1 / p)
 
 
 def p_norm(x: Tensor, axes: Sequence[int], p: float) -> Tensor:

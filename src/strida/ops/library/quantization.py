@@ -69,10 +69,13 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    dtype = element_type(output_dtype) if output_dtype else UINT8 if zero is None else zero.dtype
+    implied = UINT8 if zero is None else zero.dtype
+    dtype = element_type(output_dtype) if output_dtype else implied
     if zero is not None and zero.dtype != dtype:
         raise ModelError(f"the zero point is {zero.dtype}, but output_dtype is {dtype}")
-    working = element_type(precision) if precision else scale.dtype if is_float(scale.dtype) else FLOAT32
+    working = scale.dtype if is_float(scale.dtype) else FLOAT32
+    if precision:
+        working = element_type(precision)
     offset = as_tensor(0, UINT8) if zero is None else narrow.decode(zero)
     values, scale, offset = aligned(x, narrow.decode(scale), offset, axis, block_size)
     steps = values.cast(working) / scale.cast(working)

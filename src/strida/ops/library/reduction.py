@@ -75,7 +75,8 @@ def arg_reduce(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index
 @operator("Softmax", "LogSoftmax", "Hardmax", widen=True)
 def softmax(x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
     shape = x.shape
-    axis = x.axis(axis if axis is not None else 1 if node.opset < 13 else -1)
+    default_axis = 1 if node.opset < 13 else -1
+    axis = x.axis(default_axis if axis is None else axis)
     if node.opset < 13 and product(shape[axis + 1 :]) != 1:  # it used to treat all later axes as one
         x, axis = flatten(x, axis=axis), 1
     if node.op == "Softmax" or x.is_empty:

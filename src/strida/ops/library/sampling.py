@@ -86,7 +86,9 @@ def grid_sample(
         shifted = grid.select(-1, x.rank - 1 - axis).unsqueeze(1) + 1  # the grid lists the innermost axis first
         place = shifted * 0.5 * (size - 1) if align_corners else (shifted * size - 1) * 0.5
         taps[axis] = _taps(place, size, mode, padding_mode, bool(align_corners))
-    image = x if mode == "nearest" else x.widen() if is_float(x.dtype) else x.cast(grid.dtype)
+    image = x
+    if mode != "nearest":
+        image = x.widen() if is_float(x.dtype) else x.cast(grid.dtype)
     return _sample(image, taps).cast(x.dtype)
 
 

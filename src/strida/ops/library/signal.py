@@ -49,7 +49,8 @@ def dft(
     onesided: int = 0,
     node: Node,
 ) -> Tensor:
-    along = x.axis(known_int(axis) if axis is not None else 1 if node.opset < 20 else -2)
+    default_axis = 1 if node.opset < 20 else -2
+    along = x.axis(default_axis if axis is None else known_int(axis))
     if along == x.rank - 1:
         raise ModelError(f"the last axis of {list(x.shape)} holds real and imaginary parts, not the signal")
     natural = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
@@ -69,7 +70,8 @@ def stft(
     signal = signal.unsqueeze(2) if signal.rank == 2 else signal  # exporters leave the last axis off a real signal
     batch, (samples, stride), parts = signal.region.axes
     step = known_size(frame_step)
-    length = known_size(frame_length) if frame_length is not None else samples if window is None else window.size
+    natural = samples if window is None else window.size
+    length = natural if frame_length is None else known_size(frame_length)
     if guards.less(step, 1) or guards.less(length, 1) or guards.less(samples, length):
         raise ModelError(f"cannot cut frames of {length} in steps of {step} from {samples} samples")
     frames = signal.view([batch, ((samples - length) // step + 1, step * stride), (length, stride), parts])

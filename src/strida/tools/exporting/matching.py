@@ -55,7 +55,10 @@ class Matcher:
 
     def guard(self, guard: Guard) -> None:
         value = self.evaluate(guard.size)
-        self.require(value >= 0 if guard.relation == ">=" else value.eq(0) if guard.relation == "==" else value.ne(0))
+        if guard.relation == ">=":
+            self.require(value >= 0)
+        else:
+            self.require(value.eq(0) if guard.relation == "==" else value.ne(0))
 
     def evaluate(self, size: Size) -> Value:
         """Reuses earlier results, so it must not be called inside a branch."""

@@ -74,5 +74,10 @@ def _rows(rows: Iterable[str], depth: int = 1) -> str:
 
 def _escaped(text: str) -> str:
     """Text from a model, safe inside a C string. A question mark could begin a trigraph."""
-    data = text.encode(errors="replace")
-    return "".join(f"\\{chr(x)}" if x in b'"\\?' else chr(x) if 32 <= x < 127 else f"\\{x:03o}" for x in data)
+
+    def written(byte: int) -> str:
+        if byte in b'"\\?':
+            return f"\\{chr(byte)}"
+        return chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}"
+
+    return "".join(map(written, text.encode(errors="replace")))

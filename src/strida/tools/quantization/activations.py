@@ -76,7 +76,9 @@ def _as_layer(editor: Editor, node: Node, readers: Mapping[str, list[Node | None
 
 def _input_axis(layer: Node) -> int:
     """The axis of its activation that a layer sums over."""
-    return 1 if layer.op == "Conv" else 0 if layer.attributes.get("transA") else -1
+    if layer.op == "Conv":
+        return 1
+    return 0 if layer.attributes.get("transA") else -1
 
 
 def _activations(node: Node) -> list[str]:
