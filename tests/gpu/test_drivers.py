@@ -1,5 +1,6 @@
 """What drivers and their bindings may do: refuse, run out, and be interrupted."""
 
+import gc
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -51,13 +52,19 @@ def test_at_exit_other_threads_are_waited_for_and_then_kept_out(gpu):
         assert_same(model(x), 2 * x)
 
 
-def test_few_command_buffers_wait_to_be_submitted(gpu):
+def test_wgpu_keeps_nothing_of_a_model_that_is_gone(gpu):
     only(gpu, "wgsl")
-    model = scaling(gpu, 2)
-    with mock.patch("strida.backends.gpu.webgpu._MOST_ENCODED", 3):
-        for x in [random(size) for size in range(2, 9)] * 3:
+    from wgpu.backends.wgpu_native._helpers import generate_report
+
+    def use():
+        model = scaling(gpu, 2)
+        for x in [random(size) for size in range(2, 6)] * 3:
             assert_same(model(x), 2 * x)
-        assert 0 < len(gpu.encoded) <= 3
+        del model
+        gc.collect()
+        return [generate_report()["hub"][kind]["kept"] for kind in ("commandBuffers", "bindGroups")]
+
+    assert use() == use()
 
 
 def test_a_kernel_that_gets_fewer_threads_than_the_device_has(gpu):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,14 +24,14 @@ from strida.kernel.shader import Shader
 # wgpu does not say how many processors an adapter has. These are a guess by its kind, the least wanted first.
 _PROCESSORS = {"CPU": 2, "Unknown": 16, "IntegratedGPU": 16, "DiscreteGPU": 96}
 _WORD = 4  # bytes; every copy is made of whole ones
-_MOST_ENCODED = 256  # each takes several of the 4,096 unsubmitted command buffers past which Metal's device is lost
 _ADVICE = {"Vulkan": "install your GPU's Vulkan driver and the Vulkan loader", "Metal": "Metal needs macOS"}
 
 
-@dataclass(eq=False)
+@dataclass
 class _Recording:
     commands: list[tuple[wgpu.GPUComputePipeline, wgpu.GPUBindGroup, tuple[int, int]]]
     has_run: bool = False
+    encoder: wgpu.GPUCommandEncoder | None = None  # ready for the next time
 
 
 class WebGpuDevice(GuardedDevice):
@@ -60,7 +59,6 @@ class WebGpuDevice(GuardedDevice):
         self.uniform_step = max(limits["min-uniform-buffer-offset-alignment"], 16)
         self.staging: wgpu.GPUBuffer | None = None
         self.mappings: list[object] = []  # wgpu calls each back, even if a signal's handler has ended the wait for it
-        self.encoded: weakref.WeakKeyDictionary[_Recording, wgpu.GPUCommandBuffer] = weakref.WeakKeyDictionary()
         self.device = self._open(adapter)
 
     def translated(self, error: Exception) -> DeviceError | None:
@@ -138,23 +136,26 @@ class WebGpuDevice(GuardedDevice):
 
     @guarded
     def _replay(self, recording: _Recording) -> None:
-        """A command buffer can be submitted only once. So the next is encoded while the device works on this one."""
-        self.device.queue.submit([self.encoded.pop(recording, None) or self._encode(recording)])
+        """A command buffer can be submitted only once. So the next is encoded while the device works on this one.
+
+        It is finished only when it is needed: wgpu never frees a finished one that is not submitted, nor the memory
+        that it uses, and Metal's device is lost at 4,096 of them.
+        """
+        encoder, recording.encoder = recording.encoder or self._encode(recording), None
+        self.device.queue.submit([encoder.finish()])
         if recording.has_run:
-            if len(self.encoded) >= _MOST_ENCODED:
-                self.encoded.clear()
-            self.encoded[recording] = self._encode(recording)
+            recording.encoder = self._encode(recording)
         recording.has_run = True
 
-    def _encode(self, recording: _Recording) -> Any:
-        encoder = self.device.create_command_encoder()
+    def _encode(self, recording: _Recording) -> wgpu.GPUCommandEncoder:
+        encoder: wgpu.GPUCommandEncoder = self.device.create_command_encoder()
         compute = encoder.begin_compute_pass()
         for pipeline, bindings, grid in recording.commands:
             compute.set_pipeline(pipeline)
             compute.set_bind_group(0, bindings)
             compute.dispatch_workgroups(*grid)
         compute.end()
-        return encoder.finish()
+        return encoder
 
 
 @functools.lru_cache(maxsize=256)
