@@ -1,11 +1,14 @@
 """What the compiler makes of common patterns: how many kernels, of which kinds, in how much memory."""
 
 import math
+from unittest import mock
 
+import numpy as np
 import pytest
 
 import strida
 from strida import expr as E
+from strida.reference import Evaluator
 from tests.support import assert_same, check, onnxruntime_answers, parse, random
 
 
@@ -126,3 +129,13 @@ def test_a_long_formula_for_a_weight_is_folded(step, count):
     chain = " ".join(f"w{number + 1} = {step.format(f'w{number}')}" for number in range(count))
     text = f"g (float[4,4] x) => (float[] y) {{ w0 = DequantizeLinear(q, scale) {chain} y = MatMul(x, w{count}) }}"
     check(parse(text, q=random(4, 40, dtype="int8"), scale=random()), {"x": random(4, 4)})
+
+
+def test_a_chain_of_constants_that_are_all_read_is_folded_once():
+    x, c, want = E.input("x", (8,)), E.parameter(np.arange(8, dtype=np.float32)), np.zeros(8, np.float32)
+    for step in range(1, 101):
+        c = c + 1
+        x, want = x + c, want + np.arange(8, dtype=np.float32) + step
+    with mock.patch.object(Evaluator, "compute", autospec=True, side_effect=Evaluator.compute) as compute:
+        assert_same(strida.build({"y": x})(np.zeros(8)), want)
+    assert compute.call_count < 1000

@@ -157,6 +157,12 @@ def test_odd_arrays():
         assert_same(model(given), -x)
 
 
+def test_integers_are_converted_when_no_value_changes():
+    for declared, given in (np.int64, np.int32), (np.int32, np.int64):
+        model = strida.build({"y": -E.input("x", (2,), declared)})
+        assert_same(model(given([7, -(2**31) + 1])), declared([-7, 2**31 - 1]))
+
+
 @pytest.mark.parametrize(
     ("feeds", "message"),
     [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from strida.ir.primitives import in_order
 from strida.ir.sizes import hint
 from strida.ir.tensor import Buffer, Constant, Map, attributes
 from strida.limits import PHYSICAL_MEMORY
-from strida.reference import value_of
+from strida.reference import Evaluator, value_of
+
+_SMALL = 1 << 16  # bytes
 
 
 def aligned_bytes(size: int) -> Array:
@@ -37,21 +39,28 @@ class ConstantStore:
         held = {digests[buffer]: array for buffer in wanted if (array := self.arrays.get(digests[buffer])) is not None}
         missing = {digests[buffer]: buffer for buffer in wanted if digests[buffer] not in held}
         for digest, buffer in list(missing.items()):
-            if isinstance(buffer, Constant) and buffer.array.flags.aligned and buffer.array.nbytes > 1 << 16:
+            if isinstance(buffer, Constant) and buffer.array.flags.aligned and buffer.array.nbytes > _SMALL:
                 held[digest] = buffer.array.reshape(-1).view(np.uint8)  # a table is used where it lies
                 del missing[digest]
         sizes = [_bytes(buffer) + -_bytes(buffer) % ALIGNMENT for buffer in missing.values()]
         if max([sum(sizes), *map(_bytes, digests)]) > PHYSICAL_MEMORY:
             raise LimitError("the model's constants do not fit in memory")
         block = aligned_bytes(sum(sizes))
-        for (digest, buffer), size in zip(missing.items(), sizes, strict=True):
-            poll()
-            source = buffer.operands[0] if isinstance(buffer, Map) and buffer.op == "copy" else buffer.tensor
-            value = value_of(source)
+        for digest, value, size in zip(missing, _values(list(missing.values()), poll), sizes, strict=True):
             held[digest], block = block[: value.nbytes], block[size:]
             held[digest].view(value.dtype).reshape(value.shape)[...] = value
         self.arrays.update(held)
         return {buffer: (digests[buffer], held[digests[buffer]]) for buffer in wanted}
+
+
+def _values(buffers: Sequence[Buffer], poll: Callable[[], None]) -> Iterator[Array]:
+    """Small ones are computed together, as they may share a long history; large ones one by one, to save memory."""
+    sources = {x: x.operands[0] if isinstance(x, Map) and x.op == "copy" else x.tensor for x in buffers}
+    small = [x for x in buffers if _bytes(x) <= _SMALL and _bytes(sources[x].buffer) <= _SMALL]
+    ready = dict(zip(small, Evaluator({}, {}, poll).run([sources[x] for x in small]), strict=True))
+    for buffer in buffers:
+        poll()
+        yield ready.pop(buffer) if buffer in ready else value_of(sources[buffer])
 
 
 def _bytes(buffer: Buffer) -> int:

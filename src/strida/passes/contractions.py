@@ -20,6 +20,7 @@ from strida.reference import value_of
 
 def absorb(results: Sequence[Tensor]) -> list[Tensor]:
     uses = count_uses(results)
+    scaled_before: set[Buffer] = set()  # their weights need not be looked through again, however long the chain
 
     def rule(buffer: Buffer) -> Tensor | None:
         if buffer.constant:
@@ -27,7 +28,7 @@ def absorb(results: Sequence[Tensor]) -> list[Tensor]:
         if isinstance(buffer, Conv):
             return _without_padding(buffer)
         if isinstance(buffer, Map) and buffer.op in ("add", "mul") and is_float(buffer.dtype):
-            return _fold_affine(buffer, uses)
+            return _fold_affine(buffer, uses, scaled_before)
         return None
 
     return rewrite(results, rule, uses)
@@ -48,7 +49,7 @@ def unfolded(weights: Tensor, depth: int = 32) -> Tensor:
     return Tensor(computed, weights.region)
 
 
-def _fold_affine(step: Map, uses: Counter[Buffer]) -> Tensor | None:
+def _fold_affine(step: Map, uses: Counter[Buffer], scaled_before: set[Buffer]) -> Tensor | None:
     """Rewrites `(contraction + bias) * c` and `(contraction + bias) + c`, for a constant c per output channel."""
     x, change = step.operands
     if not change.buffer.constant or uses[x.buffer] > 1 or not is_whole(x):
@@ -65,10 +66,12 @@ def _fold_affine(step: Map, uses: Counter[Buffer]) -> Tensor | None:
     if step.op == "add":
         return None if offset is None else source.tensor + (offset + factor)
     weights = source.operands[1]
-    if not weights.unbroadcast().is_constant or is_compressed(weights) or not np.isfinite(value_of(factor)).all():
+    plain = source in scaled_before or (weights.unbroadcast().is_constant and not is_compressed(weights))
+    if not plain or not np.isfinite(value_of(factor)).all():
         return None
     scaled = replace(source, operands=(source.operands[0], weights * factor, *source.operands[2:]))
     scaled.origin, uses[scaled] = source.origin, 1
+    scaled_before.add(scaled)
     return scaled.tensor if offset is None else scaled.tensor + offset * factor
 
 

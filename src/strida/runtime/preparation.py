@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from strida.errors import InputError
 from strida.ir.graph import Graph, TensorInfo
+from strida.ir.prune import pruned
 from strida.ir.validate import validate
 from strida.ops.functions import check_supported
 from strida.runtime.inputs import nearest
@@ -14,7 +15,7 @@ from strida.runtime.inputs import nearest
 
 def prepared(graph: Graph, outputs: Sequence[str] | None) -> Graph:
     validate(graph)
-    graph = _pruned(graph if outputs is None else _with_outputs(graph, outputs))
+    graph = pruned(graph if outputs is None else _with_outputs(graph, outputs))
     check_supported(graph)
     return graph
 
@@ -26,15 +27,3 @@ def _with_outputs(graph: Graph, names: Sequence[str]) -> Graph:
             raise InputError(f"the model has no tensor {name!r}{nearest(name, defined)}")
     declared = {info.name: info for info in graph.inputs + graph.outputs}
     return replace(graph, outputs=[declared.get(name, TensorInfo(name)) for name in dict.fromkeys(names)])
-
-
-def _pruned(graph: Graph) -> Graph:
-    """Without the nodes and weights that nothing needs, which may then even be unsupported."""
-    needed = {info.name for info in graph.outputs} | set(graph.state) | set(graph.state.values())
-    nodes = []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(node.reads())
-            nodes.append(node)
-    initializers = {name: array for name, array in graph.initializers.items() if name in needed}
-    return replace(graph, nodes=nodes[::-1], initializers=initializers)
