@@ -83,4 +83,4 @@ def _check_pins(pins: Mapping[str, str], graph: Graph) -> None:
     names = {name for part in graph.walk() for node in part.nodes for name in Node.parts_of_label(node.label)}
     for name in pins:
         if name not in names:
-            raise InputError(f"the model has no node or operator {name!r} to place{nearest(name, names)}")
+            raise InputError(f"placement names {name!r}, which is no node or operator in use{nearest(name, names)}")

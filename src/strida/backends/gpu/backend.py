@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from strida.backends.gpu.cuda import CudaDevice
 
 _HALVES = {"fp16": "float16", "bf16": "bfloat16"}
+_FEW_WEIGHTS = 1 << 14  # elements
 _LARGE_WEIGHTS = 1 << 20  # bytes
 
 
@@ -58,18 +59,14 @@ class GpuBackend:
         draft = Draft(outputs, device.target, self.half, run.poll)
         for group, call in draft.calls.items():
             if len(call.buffers) > device.target.most_buffers:
-                raise LimitError(
-                    f"{', '.join(group.origins)}: it reads more tensors than {device.description} can bind"
-                )
+                raise LimitError(f"{', '.join(group.origins)}: it reads more tensors than the device can bind")
         kernels = self._loaded(draft, run)
         reported = (x.origin for call in draft.calls.values() for x in call.arguments if isinstance(x, Failure))
         failures = {origin: number for number, origin in enumerate(dict.fromkeys(reported), 1)}
         tasks = {}
-        for info, (group, (shader, buffers, arguments, groups)) in zip(
-            draft.describe(device.name), draft.calls.items(), strict=True
-        ):
-            integers = [failures[x.origin] if isinstance(x, Failure) else x for x in arguments]
-            tasks[group] = Task(info, kernels[shader.name], groups, buffers, integers)
+        for info, (group, call) in zip(draft.describe(device.name), draft.calls.items(), strict=True):
+            integers = [failures[x.origin] if isinstance(x, Failure) else x for x in call.arguments]
+            tasks[group] = Task(info, kernels[call.shader.name], call.groups, call.buffers, integers)
         used = dict.fromkeys([*(x for task in tasks.values() for x in task.buffers if x), *_conditions(draft.steps)])
         constants = self._uploaded([buffer for buffer in used if buffer.constant], run)
         sizes, block_of = _blocks(draft, [*(x for x in inputs if x in used), *draft.results])
@@ -92,17 +89,18 @@ class GpuBackend:
                 return kernels
 
     def _uploaded(self, buffers: Sequence[Buffer], run: Run) -> dict[Buffer, Block]:
-        """One at a time, so that the host never holds a second copy of all the weights."""
-        digests, blocks = digests_of(buffers), {}
-        for buffer in buffers:
-            if (block := self.weights.get(digests[buffer])) is None:
-                _, content = ConstantStore().fold([buffer], run.poll)[buffer]
-                block = self.device.take(content.size)
-                self.device.upload(block, content)
+        """Large ones one at a time, so that the host never holds a second copy of all the weights."""
+        digests = digests_of(buffers)
+        held = {digests[x]: block for x in buffers if (block := self.weights.get(digests[x]))}
+        missing = {digests[x]: x for x in buffers if digests[x] not in held}.values()
+        small = dict.fromkeys(x for x in missing if hint(x.size) <= _FEW_WEIGHTS)
+        for batch in (small, *([x] for x in missing if x not in small)):
+            for digest, content in ConstantStore().fold(batch, run.poll).values():
+                held[digest] = self.weights[digest] = self.device.take(content.size)
+                self.device.upload(held[digest], content)
                 if content.size >= _LARGE_WEIGHTS:
                     self.device.download([])  # until then, wgpu keeps a copy
-            blocks[buffer] = self.weights[digests[buffer]] = block
-        return blocks
+        return {x: held[digests[x]] for x in buffers}
 
 
 class CudaBackend(GpuBackend):
