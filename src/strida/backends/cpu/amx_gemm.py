@@ -40,7 +40,7 @@ class _Writer(GemmWriter):
         self.tap_steps = self.depth * self.tile.packing // SIDE
         self.steps = self.taps * self.tap_steps
         self.gathered = k.scratch(U16, self.block * self.steps * SIDE)
-        if hint(ceil_div(self.count, self.block)) < k.most_parts:  # each part would gather the same rows again
+        if hint(ceil_div(self.count, self.block)) < hint(k.most_parts):  # each part would gather the same rows again
             k.most_parts = 1
 
     @property

@@ -10,7 +10,7 @@ from strida.backends.cpu import amx, amx_attention, amx_gemm, attention, gemm, l
 from strida.backends.cpu.assembler import assemble
 from strida.backends.cpu.assembly import Assembly
 from strida.backends.cpu.kernel import Call, Kernel
-from strida.backends.cpu.select import for_matrix_unit, select
+from strida.backends.cpu.select import read_as_bfloat16, select
 from strida.backends.cpu.target import Target
 from strida.backends.dataflow import describe_groups
 from strida.backends.interface import StepInfo
@@ -78,8 +78,8 @@ class Draft:
 
 def _rewrites(target: Target) -> Iterator[Callable[[Sequence[Tensor]], list[Tensor]]]:
     yield from (*passes.REWRITES, recognise, split_into_strips)
-    if target.has_matrix_unit:
-        yield functools.partial(store_halves, half=amx.bfloat16(), read_by=lambda op: for_matrix_unit(op, target))
+    if target.has_matrix_unit or target.multiplies_bfloat16:
+        yield functools.partial(store_halves, half=amx.bfloat16(), read_by=lambda op: read_as_bfloat16(op, target))
     yield functools.partial(select, target=target)
 
 

@@ -8,7 +8,7 @@ from strida.backends.cpu.gemm import Gemm
 from strida.backends.cpu.tile import Tile
 from strida.backends.operands import contiguous_rows, extended, merged_axes, padded_for, stays_inside, windows
 from strida.ir import build
-from strida.ir.dtypes import INT8, INT16, INT32, UINT8, named
+from strida.ir.dtypes import INT8, INT16, INT32, UINT8
 from strida.ir.primitives import Conv, MatMul, Window
 from strida.ir.sizes import Shape, Size, ceil_div, hint, product
 from strida.ir.tensor import Tensor
@@ -89,7 +89,7 @@ def _as_multiplied(left: Tensor, tile: Tile) -> tuple[Tensor, int]:
     """The left operand in the type that the processor multiplies, and how much that added to each element."""
     match tile.product:
         case "bfloat16":
-            return left.cast(named("bfloat16")), 0
+            return as_stored(left).cast(amx.bfloat16()), 0
         case "amx":
             stored = as_stored(left)
             return stored if stored.dtype == amx.bfloat16() else left, 0

@@ -35,7 +35,7 @@ from strida.passes.rewrite import rewrite
 from strida.reference import value_of
 
 _LARGEST_STENCIL = 32  # taps in a row
-_FEWEST_COLUMNS = 8  # with fewer, the matrix unit would work mostly on padding
+_FEWEST_COLUMNS = 8  # with fewer, as in a depthwise convolution, bfloat16 gains nothing
 _DEPTH_STEP = 16  # slices of the channels begin on a cache line
 
 Contraction = TypeVar("Contraction", MatMul, Conv)
@@ -55,7 +55,7 @@ def select(results: Sequence[Tensor], target: Target) -> list[Tensor]:
             case Pool():
                 return _pool(op)
             case Attention():
-                return amx_attention.on_matrix_unit(op) if for_matrix_unit(op, target) else attention.tiled(op, target)
+                return amx_attention.on_matrix_unit(op) if read_as_bfloat16(op, target) else attention.tiled(op, target)
         return None
 
     return rewrite(results, rule)
@@ -69,9 +69,7 @@ def _tile(op: MatMul | Conv, columns: Size, target: Target) -> Tile | None:
         if kind == "pairs" and target.is_x86 and target.vector_bytes > 16 and _cannot_saturate(right):
             kind = "small fours"
     elif left.dtype == FLOAT32:
-        plain_weights = right.unbroadcast().is_constant and not is_compressed(right)
-        kind = "bfloat16" if target.multiplies_bfloat16 and plain_weights else "float32"
-        kind = "amx" if for_matrix_unit(op, target) else kind
+        kind = "float32" if not read_as_bfloat16(op, target) else "amx" if target.has_matrix_unit else "bfloat16"
     elif left.dtype == FLOAT64:
         kind = "float64"
     else:
@@ -79,12 +77,12 @@ def _tile(op: MatMul | Conv, columns: Size, target: Target) -> Tile | None:
     return Tile.choose(target, kind, columns)
 
 
-def for_matrix_unit(op: Buffer, target: Target) -> Sequence[Tensor]:
-    """The operands, other than weights, that it would multiply there."""
-    if not target.has_matrix_unit or op.dtype != FLOAT32:
+def read_as_bfloat16(op: Buffer, target: Target) -> Sequence[Tensor]:
+    """The operands, other than weights, that its kernel would round before it multiplies them."""
+    if not (target.has_matrix_unit or target.multiplies_bfloat16) or op.dtype != FLOAT32:
         return ()
     if isinstance(op, Attention):
-        return op.operands[:3] if amx_attention.fits(op) else ()
+        return op.operands[:3] if target.has_matrix_unit and amx_attention.fits(op) else ()
     if not isinstance(op, MatMul | Conv):
         return ()
     weights, columns = op.operands[1], op.shape[-1] // (op.groups if isinstance(op, Conv) else 1)
@@ -119,8 +117,7 @@ def _conv(op: Conv, target: Target) -> Tensor:
     tile = _tile(op, op.shape[-1] // op.groups, target)
     if tile is None:
         raise UnsupportedError(f"{op.origin}: convolution of {image.dtype} is not supported")
-    transformable = weights.is_constant and not is_compressed(weights) and tile.product != "amx"
-    patch = winograd.cheapest_patch(op, tile) if transformable else None
+    patch = winograd.cheapest_patch(op, tile) if weights.is_constant and not is_compressed(weights) else None
     if patch:
         return winograd.convolve(op, tile, patch)
     return _summed([products.convolve(part, tile) for part in _split_depth(op, tile)])

@@ -100,7 +100,7 @@ def _host() -> Target:
 @functools.cache
 def may_use_matrix_unit() -> bool:
     """Linux makes a process ask first, with arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)."""
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, (158, 0x1023, 18))) == 0
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*map(ctypes.c_long, (158, 0x1023, 18)))
 
 
 def native_target() -> Target:

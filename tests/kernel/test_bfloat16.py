@@ -1,4 +1,4 @@
-"""The templates for Intel's matrix unit. Where there is none, its one product is replaced by plain arithmetic."""
+"""bf16 on Intel's matrix unit and on AVX-512's dot product. Plain arithmetic stands in for a missing one."""
 
 import functools
 from dataclasses import replace
@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import strida
-from strida.backends.cpu import amx, backend, jit
+from strida.backends.cpu import amx, backend, jit, tile
 from strida.backends.cpu.target import Target, may_use_matrix_unit, native_target
 from strida.ir.dtypes import named
 from strida.kernel import maths
-from strida.kernel.ir import F32, I64, U8, U16, Builder
+from strida.kernel.ir import F32, I64, U8, U16, U32, Builder
 from strida.kernel.llvm import emit
 from tests.support import assert_same, onnxruntime_answers, parse, random, single
 
@@ -46,6 +46,27 @@ def matrix_unit():
         yield
 
 
+def plain_dot(target, product, total, a, b):
+    k = total.builder
+    for half in (lambda x: x << 16), (lambda x: x & 0xFFFF0000):
+        total = k.fma(half(a.bitcast(U32)).bitcast(F32), half(b.bitcast(U32)).bitcast(F32), total)
+    return total
+
+
+@pytest.fixture(params=["amx_gemm", "gemm"])
+def product_kind(request):
+    if request.param == "amx_gemm":
+        request.getfixturevalue("matrix_unit")
+        yield request.param
+        return
+    dot = tile.dot if "avx512bf16" in native_target().features else plain_dot
+    with (
+        mock.patch.multiple(Target, has_matrix_unit=False, multiplies_bfloat16=True),
+        mock.patch.object(tile, "dot", dot),
+    ):
+        yield request.param
+
+
 def rounded(*shape, seed=0):
     """Numbers that bfloat16 holds, whose products are therefore exact."""
     return random(*shape, seed=seed).astype(named("bfloat16")).astype(np.float32)
@@ -68,19 +89,19 @@ def agree(data, *calls, tolerance=2e-5):
         ((3, 33, 11, 10), (40, 33, 1, 1), {"strides": [2, 2]}),
     ],
 )
-def test_convolutions(matrix_unit, image, weights, attributes):
+def test_convolutions(product_kind, image, weights, attributes):
     data, feeds = single("Conv", rounded(*image), rounded(*weights), constants=[1], open_sizes=True, **attributes)
-    assert "amx_gemm" in agree(data, feeds, {"in0": rounded(*image[:2], *(size + 3 for size in image[2:]))})
+    assert product_kind in agree(data, feeds, {"in0": rounded(*image[:2], *(size + 3 for size in image[2:]))})
 
 
 @pytest.mark.parametrize(
     ("left", "right"), [((1, 131), (131, 67)), ((2, 5, 7, 40), (5, 40, 32)), ((300, 2048), (2048, 200))]
 )
-def test_matrix_products(matrix_unit, left, right):
-    assert "amx_gemm" in agree(*single("MatMul", rounded(*left), rounded(*right), constants=[1]))
+def test_matrix_products(product_kind, left, right):
+    assert product_kind in agree(*single("MatMul", rounded(*left), rounded(*right), constants=[1]))
 
 
-def test_what_lies_between_products_is_rounded_once(matrix_unit):
+def test_what_lies_between_products_is_rounded_once(product_kind):
     a, b, x = rounded(48, 64), rounded(64, 64), rounded(37, 48)
     data = parse("g (float[n, 48] x) => (float[] y) { p = MatMul(x, a) q = MatMul(p, b) y = Add(q, p) }", a=a, b=b)
     between = (x @ a).astype(named("bfloat16")).astype(np.float32)
