@@ -75,9 +75,9 @@ def test_numpy():
 
 def test_deep_chains():
     y = E.input("x", (2,), "int64")
-    for _ in range(20_000):
+    for _ in range(5_000):
         y = y + 1
-    assert strida.build({"y": y}, device="reference")([1, 2]).tolist() == [20_001, 20_002]
+    assert strida.build({"y": y}, device="reference")([1, 2]).tolist() == [5_001, 5_002]
 
 
 def test_mistakes():

@@ -24,7 +24,14 @@ def scaling(gpu, factor):
     return strida.build({"y": E.input("x", ("n",)) * factor}, device=gpu.name)
 
 
-def test_ctrl_c_is_not_lost_in_a_destructor_of_wgpu(gpu):
+@pytest.fixture
+def ctrl_c():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs start with it ignored
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_is_not_lost_in_a_destructor_of_wgpu(gpu, ctrl_c):
     only(gpu, "wgsl")
     model, x = scaling(gpu, 2), random(9)
     model(x)

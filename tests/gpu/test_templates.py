@@ -52,6 +52,7 @@ def test_every_tile_with_and_without_a_split(gpu, precision):
     with mock.patch.object(tiling, "choose", wraps=tiling.choose) as choose:
         agree(gpu, data, feeds, precision=precision)
     tiles = [tile for tile in tiling.candidates(*choose.call_args.args) if tile.splits in (1, 3)]
+    tiles = tiles[::4] + tiles[3::4] if gpu.is_software else tiles  # each shape once, as these compile slowly
     assert len(tiles) > 4
     for tile in tiles if precision == "fp32" or gpu.target.has_tensor_cores else ():
         with mock.patch.object(tiling, "choose", return_value=tile):

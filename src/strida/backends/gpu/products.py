@@ -59,14 +59,10 @@ class Outlets:
         while not divides(self.width, share.columns):
             self.width //= 2
         epilogue = Epilogue(k, share.group.formula, share.group.write)
-        starts = [share.left + column + lane for column in columns for lane in range(0, lanes, self.width)]
-        across = [
-            (
-                epilogue.columns(k.clamp(at, share.columns, tile.columns, self.width), self.width),
-                k.bounds(at, share.columns, tile.columns),
-            )
-            for at in starts
-        ]
+        across = []
+        for start in (share.left + column + lane for column in columns for lane in range(0, lanes, self.width)):
+            point = epilogue.columns(k.clamp(start, share.columns, tile.columns, self.width), self.width)
+            across.append((point, k.bounds(start, share.columns, tile.columns)))
         self.points: list[tuple[Point, list[Value]]] = []
         for row in rows:
             within = [(k.clamp(share.top + row, share.rows, tile.rows), share.rows)]

@@ -102,7 +102,7 @@ class _Binding:
             script = workspace.script(self, self.sizes)
             self.give(workspace, arrays)
             if script.whole is None or run.observer is not None:
-                _Walk(self, workspace, script, run).all()
+                _Walk(self, workspace, script, run).from_the_start()
             else:
                 for number, replay in enumerate(script.whole):
                     if number:
@@ -165,7 +165,7 @@ class _Walk:
         # All that was submitted, for as long as a later run could simply repeat it.
         self.replays: list[Callable[[], None]] | None = [] if run.observer is None else None
 
-    def all(self) -> None:
+    def from_the_start(self) -> None:
         self.steps(self.program.schedule)
         self.submit()
         self.run.flops += self.flops
@@ -208,9 +208,8 @@ class _Walk:
             device.download([])
             self.run.poll()
         integers = tuple(map(_Sizes(self.values).__getitem__ if task.varies else size, task.integers))
-        self.batch.append(
-            Dispatch(task.kernel, size(task.groups), tuple([self.blocks[x] for x in task.buffers]), integers)
-        )
+        blocks = tuple([self.blocks[x] for x in task.buffers])
+        self.batch.append(Dispatch(task.kernel, size(task.groups), blocks, integers))
         self.work, self.flops = self.work + work, self.flops + size(group.flops)
         if self.run.observer is not None:
             replay, self.batch = self.recording(), []
