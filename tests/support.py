@@ -60,9 +60,9 @@ def assert_same(got, want, rtol=1e-4, atol=1e-5):
         np.testing.assert_allclose(got.astype(np.float64), want.astype(np.float64), rtol, atol)
 
 
-def check(model, *calls, rtol=1e-4, atol=1e-5):
+def check(model, *calls, rtol=1e-4, atol=1e-5, devices=DEVICES):
     """Runs the calls in order on every device, against onnxruntime. Returns the first device's model."""
-    loaded = [strida.load(model, device=device) for device in DEVICES]
+    loaded = [strida.load(model, device=device) for device in devices]
     for feeds in calls:
         wanted = onnxruntime_answers(model, feeds)
         for each in loaded:

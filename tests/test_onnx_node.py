@@ -1,6 +1,7 @@
-"""All of ONNX's node tests, on the CPU. Those that fail are listed, with reasons, in onnx_node_failures.txt."""
+"""All of ONNX's node tests. Those that fail are listed, with reasons, in onnx_node_failures.txt."""
 
 import warnings
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,7 @@ def known_failures():
 
 
 FAILURES = known_failures()
+RECENT = deque(maxlen=300)  # models keep their kernels loaded, and neighbouring cases share many
 
 
 def marks(name):
@@ -61,6 +63,7 @@ def assert_matches(got, want, case):
 def test_node(name, device):
     case = CASES[name]
     prepared = onnx_backend.prepare(case.model, runtime=strida.Runtime(device, threads=1))
+    RECENT.append(prepared)
     for inputs, outputs in case.data_sets:
         assert_matches(prepared.run(plain(list(inputs))), plain(list(outputs)), case)
 

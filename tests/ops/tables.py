@@ -1,10 +1,16 @@
 """Tables of single-operator cases, each run with its sizes fixed and with them open."""
 
+import os
+import zlib
+
 import numpy as np
 import pytest
 
 import strida
 from tests.support import DEVICES, check, single
+
+# For two devices that compile slowly: each runs every case, one with its sizes fixed and the other with them open.
+_ONE_FORM_EACH = "STRIDA_TEST_ONE_FORM_EACH" in os.environ
 
 
 def ints(*values):
@@ -27,8 +33,10 @@ def table(*cases):
 
 def check_case(op, inputs, options):
     weights = [place for place, x in enumerate(inputs) if place and x is not None]
-    check(*single(op, *inputs, constants=weights, **options))
-    check(*single(op, *inputs, **({"open_sizes": True} | options)))
+    forms = single(op, *inputs, constants=weights, **options), single(op, *inputs, **({"open_sizes": True} | options))
+    first = zlib.crc32(forms[0][0])
+    for number, form in enumerate(forms, first):
+        check(*form, devices=DEVICES[number % 2 :: 2] if _ONE_FORM_EACH else DEVICES)
 
 
 def check_one_plan(op, firsts, *rest, **options):
