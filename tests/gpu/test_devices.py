@@ -183,6 +183,8 @@ def test_binaries_come_from_the_cache(gpu, tmp_path):
     script = f"""
 import numpy as np, strida
 from strida import expr as E
+from strida.runtime.devices import open_gpu
+open_gpu("{gpu.name}").is_software = False  # or nothing would be kept
 print(strida.build(dict(y=E.input("x", (3,)) * 7), device="{gpu.name}")(np.ones(3)))"""
     cache = {"STRIDA_CACHE": str(tmp_path), "STRIDA_CACHE_LIMIT": "100000000"}
     without_compiling = "from strida.runtime.cache import Binaries; del Binaries.put"

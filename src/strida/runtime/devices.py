@@ -106,5 +106,6 @@ class Runtime:
         from strida.backends.gpu.backend import CudaBackend, GpuBackend
 
         device = open_gpu(name)
-        binaries = cache.Binaries(device.description) if cache.limit() else None
+        # PoCL has a cache of its own, and takes three times as long to compile when it is asked for a binary.
+        binaries = cache.Binaries(device.description) if cache.limit() and not device.is_software else None
         return (CudaBackend if name == "cuda" else GpuBackend)(device, precision, binaries)
