@@ -8,11 +8,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import strida
 from strida.backends.cpu import jit
 from strida.backends.cpu.target import native_target
 from strida.kernel import elementwise, maths
 from strida.kernel.ir import I64, Builder
 from strida.kernel.llvm import emit
+from tests.support import single
 
 SINGLE = np.dtype(np.float32)
 erfc = np.vectorize(math.erfc)
@@ -73,6 +75,20 @@ def test_error_is_bounded(name, target):
 def test_the_exponential_for_softmax(target):
     x = -abs(samples())
     np.testing.assert_allclose(compiled(maths.exp_of_negative, x, target), np.exp(x.astype(np.float64)), 5e-6, 2e-19)
+
+
+@pytest.mark.parametrize(("op", "truth"), [("Sin", np.sin), ("Cos", np.cos)])
+def test_sines_of_every_angle(op, truth, target):
+    x = np.concatenate([samples(), np.arange(1, 10**7, 997) * np.pi / 2], dtype=np.float32)
+    model, feeds = single(op, np.random.default_rng(0).permutation(x))
+    got = strida.load(model)(**feeds)
+    with np.errstate(invalid="ignore"):
+        want = truth(feeds["in0"].astype(np.float64))
+    # Near a zero, what is left is float64's rounding of the angle.
+    allowed = 3e-7 * abs(want) + 3e-16 * np.minimum(abs(feeds["in0"]), maths.WIDEST_ANGLE) + 1e-44
+    np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
+    assert not (abs(got - want) > allowed).any()
+    np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
 
 
 def assert_converts(x, dtype, target):

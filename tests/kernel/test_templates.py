@@ -29,12 +29,16 @@ def agree(data, *calls, tolerance=2e-5):
         ("winograd", (1, 128, 301), (96, 128, 5), {"pads": [6, 6], "dilations": [3]}),
         ("winograd", (1, 128, 250), (128, 128, 7), {"pads": [3, 3]}),
         ("winograd", (1, 128, 200, 2), (128, 128, 3, 1), {}),
+        ("winograd", (2, 35, 5, 18, 17), (40, 35, 3, 3, 3), {"pads": [1, 1, 0, 2, 1, 1]}),
+        ("winograd", (1, 32, 9, 20, 20), (32, 32, 2, 3, 3), {"strides": [2, 1, 1], "dilations": [3, 1, 2]}),
         ("gemm", (1, 3, 23, 21), (24, 3, 5, 5), {"pads": [2] * 4, "strides": [2, 2]}),
         ("gemm", (2, 36, 9, 9), (42, 18, 3, 3), {"pads": [1] * 4, "group": 2}),
         ("gemm", (1, 1024, 7, 7), (65, 1024, 3, 3), {"pads": [1] * 4, "strides": [2, 2]}),
         ("gemm", (1, 17, 4, 5, 6), (9, 17, 2, 3, 3), {"pads": [0, 1, 1, 1, 1, 1]}),
         ("depthwise", (2, 37, 11, 13), (37, 1, 3, 3), {"pads": [1] * 4, "group": 37}),
         ("depthwise", (1, 16, 17, 15), (32, 1, 5, 5), {"pads": [2] * 4, "strides": [2, 2], "group": 16}),
+        ("depthwise", (2, 44, 9, 11), (44, 4, 3, 3), {"pads": [1] * 4, "strides": [1, 2], "group": 11}),
+        ("depthwise", (1, 22, 30), (22, 2, 5), {"pads": [4, 1], "dilations": [2], "group": 11}),
     ],
 )
 @pytest.mark.parametrize("open_sizes", [False, True])
@@ -58,6 +62,14 @@ def test_integer_products_are_exact_over_the_full_range(left):
     b = rng.choice([-128, 127, -5], (131, 37)).astype(np.int8)
     data, feeds = single("MatMulInteger", a, b, left(3), constants=[1, 2])
     assert_same(strida.load(data)(**feeds), (a.astype(np.int32) - 3) @ b.astype(np.int32))
+
+
+@pytest.mark.parametrize("depth", [2, 4, 8, 16])
+def test_integer_convolutions_in_narrow_groups_are_exact(depth):
+    rng = np.random.default_rng(0)
+    image = rng.integers(0, 256, (1, 3 * depth, 6, 7), np.uint8)
+    weights = rng.integers(0, 256, (3 * depth, depth, 3, 3), np.uint8)
+    agree(*single("ConvInteger", image, weights, np.uint8(9), constants=[1, 2], group=3, pads=[1] * 4), tolerance=0)
 
 
 def test_attention_over_several_blocks_of_keys():

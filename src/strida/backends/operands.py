@@ -34,12 +34,12 @@ def contiguous_rows(x: Tensor, multiple: int = 1, fill: Operand = 0) -> Tensor:
     return x if x.shape[-1] == 1 or x.region.strides[-1] == 1 else x.copy()
 
 
-def as_two_dimensional(image: Tensor, window: Window, shape: Shape) -> tuple[Tensor, Window, Shape]:
-    """A one-dimensional image, its window and the shape of its result, each given a height of 1."""
-    if len(window.kernel) == 2:
-        return image, window, shape
-    window = Window((1, *window.kernel), (1, *window.strides), (1, *window.dilations), (0, *window.before))
-    return image.unsqueeze(1), window, (shape[0], 1, *shape[1:])
+def with_spatial_axes(count: int, image: Tensor, window: Window, shape: Shape) -> tuple[Tensor, Window, Shape]:
+    """An image, its window and the shape of its result, each given leading axes of size 1 until it has `count`."""
+    while len(window.kernel) < count:
+        window = Window((1, *window.kernel), (1, *window.strides), (1, *window.dilations), (0, *window.before))
+        image, shape = image.unsqueeze(1), (shape[0], 1, *shape[1:])
+    return image, window, shape
 
 
 def padded_for(image: Tensor, window: Window, sizes: Sequence[Size], fill: Tensor) -> Tensor:

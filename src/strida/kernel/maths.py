@@ -9,13 +9,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from strida.kernel.ir import F32, I32, U16, U32, Value
+from strida.kernel.ir import F32, F64, I32, I64, U16, U32, Value
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves a float's nearest integer in the low bits
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _EXP_FLOOR = -86.5  # below it exp gives 0: subnormal numbers would slow down whatever follows
 _EXP_CEILING = 88.72283
+WIDEST_ANGLE = 2.0**24  # up to which `sine` holds
 
 # (exp(r) - 1) / r for |r| <= ln(2) / 2
 _EXPM1 = (1.0, 0.49999994, 0.166665211, 0.041668389, 0.00836871006, 0.00138146128)
@@ -26,6 +27,8 @@ _LOG = (-0.499999821, 0.333339334, -0.250025839, 0.199634776, -0.165517882, 0.14
 # tanh(x) / x and erf(x) / x in powers of x^2, up to 0.55 and 0.8
 _TANH = (1.0, -0.333329588, 0.133209422, -0.0526841469, 0.0164587628)
 _ERF = (1.12837899, -0.376115471, 0.112698495, -0.0262382682, 0.00404185196)
+# sin(pi * x) / x in powers of x^2, up to 1/2
+_SINE = (3.14159274, -5.16770983, 2.55006981, -0.598242044, 0.0775602609)
 # log2(erfc(x)) / x up to 4, and log2(erfc(x / sqrt(2))) / x up to 6
 _LOG_ERFC = (-1.6279186, -0.918257594, -0.149292111, 0.0301131848, -0.00294114742, -0.00017135439, 5.08299272e-05)
 _LOG_TAIL = (-1.15112674, -0.459002078, -0.0531220324, 0.00791533105, -0.000727616192, 2.95086993e-05)
@@ -54,14 +57,19 @@ def _exp2_in_range(x: Value) -> Value:
     return _times_power_of_two(polynomial(x - (rounded - _ROUNDER), _EXP2), rounded)
 
 
+def _exp_parts(x: Value, rounder: float) -> tuple[Value, Value]:
+    """(m, n + rounder), where exp(x) = m * 2^n."""
+    k = x.builder
+    rounded = k.fma(x, math.log2(math.e), rounder)
+    n = rounded - rounder
+    return polynomial(k.fma(n, -_LN2_LOW, k.fma(n, -_LN2_HIGH, x)), (1.0, *_EXPM1)), rounded
+
+
 def exp(x: Value) -> Value:
     k = x.builder
     if k.has_exponential:
         return k.function("exp", x)
-    rounded = k.fma(x, math.log2(math.e), _ROUNDER)
-    n = rounded - _ROUNDER
-    r = k.fma(n, -_LN2_LOW, k.fma(n, -_LN2_HIGH, x))
-    result = _times_power_of_two(polynomial(r, (1.0, *_EXPM1)), rounded)
+    result = _times_power_of_two(*_exp_parts(x, _ROUNDER))
     return k.select(x <= _EXP_CEILING, k.select(x < _EXP_FLOOR, 0.0, result), x + math.inf)
 
 
@@ -99,7 +107,12 @@ def log1p(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    return 1 / (exp(-x) + 1)
+    k = x.builder
+    if k.has_exponential:
+        return 1 / (exp(-x) + 1)
+    # Within these bounds the power of two is a normal number, or infinity where the result should be 0.
+    mantissa, rounded = _exp_parts(-k.max(-89.0, k.min(30.0, x)), _ROUNDER + 127)
+    return 1 / k.fma(mantissa, (rounded.bitcast(I32) << 23).bitcast(F32), 1.0)
 
 
 def tanh(x: Value) -> Value:
@@ -121,6 +134,16 @@ def gelu(x: Value) -> Value:
     size = k.min(_abs(x), 6.0)
     tail = _exp2_in_range(k.fma(size, polynomial(size, _LOG_TAIL), -1.0))
     return k.fma(-size, tail, k.max(0.0, x))
+
+
+def sine(x: Value, half_turns: float) -> Value:
+    """Of `x` and that many half turns. Counting them in float64 leaves enough bits for the fraction."""
+    turned, rounder = x.cast(F64) * (1 / math.pi), 1.5 * 2**52
+    turned = turned + half_turns if half_turns else turned  # adding 0 would lose the sign of -0
+    rounded = turned + rounder
+    rest = (turned - (rounded - rounder)).cast(F32)
+    odd = rounded.bitcast(I64).cast(I32) << 31
+    return ((rest * polynomial(rest * rest, _SINE)).bitcast(I32) ^ odd).bitcast(F32)
 
 
 FUNCTIONS: dict[str, Callable[[Value], Value]] = {

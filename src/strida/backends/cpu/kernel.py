@@ -12,9 +12,11 @@ from typing import NamedTuple, TypeAlias
 
 from strida.backends.cpu.target import Target
 from strida.backends.kernel import PlanKernel
+from strida.backends.point import fold_lanes
 from strida.ir.dtypes import ALIGNMENT, FLOAT32, DType
 from strida.ir.sizes import Size, product, round_up
 from strida.ir.tensor import Tensor
+from strida.kernel import maths
 from strida.kernel.elementwise import cast, stored_type
 from strida.kernel.ir import BF16, F32, I32, I64, U8, U16, Index, Type, Value
 from strida.kernel.llvm import Function
@@ -74,6 +76,16 @@ class Kernel(PlanKernel):
         (bits,) = struct.unpack("<q", struct.pack("<f4x" if type == F32 else "<d", value))
         with self.at_entry():
             return self.argument(bits).cast(I32 if type == F32 else I64).bitcast(type)
+
+    def apply(self, op: str, args: Sequence[Value]) -> Value:
+        x = args[0]
+        if op not in ("sin", "cos") or x.type.wide(1) != F32:
+            return super().apply(op, args)
+        result = self.variable(maths.sine(x, 0.5 if op == "cos" else 0))
+        huge = self.function("fabs", x) > maths.WIDEST_ANGLE
+        with self.when(fold_lanes("max", huge)):  # libm takes one lane at a time
+            result.store(self.select(huge, self.function(op, x), result.load()))
+        return result.load()
 
     def convert(self, x: Value, source: DType, target: DType) -> Value:
         rounds = self.target.allows_bfloat16 and "avx512bf16" in self.target.features  # it flushes subnormals to 0

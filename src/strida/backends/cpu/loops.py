@@ -9,7 +9,7 @@ from strida.backends.cpu.kernel import Kernel
 from strida.backends.point import Point, fold_lanes
 from strida.ir.build import identity_of
 from strida.ir.sizes import Size, ceil_div, hint, product
-from strida.ir.tensor import Tensor
+from strida.ir.tensor import FLOAT_FUNCTIONS, Tensor
 from strida.kernel import elementwise
 from strida.kernel.ir import Index, Value
 from strida.passes.formula import Formula
@@ -20,7 +20,7 @@ _STRIP = 64  # cache lines that a transposing kernel keeps open
 _CHAINS = 4  # independent accumulators, enough to hide the latency of an addition
 _LONGEST_KEPT_ROW = 1 << 16
 _COSTLY_STEPS = 12
-_COSTLY = {"exp", "expm1", "log", "log1p", "erf", "gelu", "tanh", "sigmoid", "pow", "div", "sqrt", "gather"}
+_COSTLY = FLOAT_FUNCTIONS - {"floor", "ceil", "round", "trunc"} | {"pow", "div", "gather"}
 
 
 def loop_nest(k: Kernel, group: Group) -> str:

@@ -15,13 +15,13 @@ from strida.backends.cpu.stencil import Stencil
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.tile import Product, Tile
 from strida.backends.operands import (
-    as_two_dimensional,
     channel_per_output,
     contiguous_rows,
     in_memory,
     padded_for,
     product_as_reduction,
     windows,
+    with_spatial_axes,
 )
 from strida.errors import UnsupportedError
 from strida.ir import build
@@ -35,7 +35,7 @@ from strida.passes.rewrite import rewrite
 from strida.reference import value_of
 
 _LARGEST_STENCIL = 32  # taps in a row
-_FEWEST_COLUMNS = 8  # with fewer, as in a depthwise convolution, bfloat16 gains nothing
+_FEWEST_COLUMNS = 8  # with fewer, bfloat16 gains nothing
 _DEPTH_STEP = 16  # slices of the channels begin on a cache line
 
 Contraction = TypeVar("Contraction", MatMul, Conv)
@@ -83,7 +83,7 @@ def read_as_bfloat16(op: Buffer, target: Target) -> Sequence[Tensor]:
         return ()
     if isinstance(op, Attention):
         return op.operands[:3] if target.has_matrix_unit and amx_attention.fits(op) else ()
-    if not isinstance(op, MatMul | Conv):
+    if not isinstance(op, MatMul | Conv) or (isinstance(op, Conv) and _has_narrow_groups(op, target)):
         return ()
     weights, columns = op.operands[1], op.shape[-1] // (op.groups if isinstance(op, Conv) else 1)
     plain = weights.unbroadcast().is_constant and not is_compressed(weights) and isinstance(weights.shape[-2], int)
@@ -111,8 +111,8 @@ def _matmul(op: MatMul, target: Target) -> Tensor:
 
 def _conv(op: Conv, target: Target) -> Tensor:
     image, weights, fill = op.operands
-    if weights.shape[-2] == 1 and op.groups > 1 and _fits_stencil(op.window):
-        image = channel_per_output(op)
+    if _has_narrow_groups(op, target):
+        image = channel_per_output(op) if weights.shape[-2] == 1 else image
         return _stencil(op, "dot", image, fill, (weights.cast(INT32) & 0xFFFF if op.dtype == INT32 else weights).copy())
     tile = _tile(op, op.shape[-1] // op.groups, target)
     if tile is None:
@@ -121,6 +121,13 @@ def _conv(op: Conv, target: Target) -> Tensor:
     if patch:
         return winograd.convolve(op, tile, patch)
     return _summed([products.convolve(part, tile) for part in _split_depth(op, tile)])
+
+
+def _has_narrow_groups(op: Conv, target: Target) -> bool:
+    """Whether a group is too narrow for a register tile, and its inputs lie in the same vector as its outputs."""
+    depth, outputs = map(hint, op.operands[1].shape[-2:])
+    aligned = depth == 1 or (depth * op.groups == outputs and target.lanes % depth == 0)
+    return op.groups > 1 and aligned and _fits_stencil(op.window)
 
 
 def _split_depth(op: Contraction, tile: Tile) -> list[Contraction]:
@@ -163,6 +170,6 @@ def _fits_stencil(window: Window) -> bool:
 
 
 def _stencil(op: Conv | Pool, kind: str, image: Tensor, fill: Tensor, *weights: Tensor) -> Tensor:
-    image, window, shape = as_two_dimensional(image, op.window, op.shape)
+    image, window, shape = with_spatial_axes(2, image, op.window, op.shape)
     operands = (contiguous_rows(image), fill.broadcast(shape[-1:]).copy(), *weights)
     return Stencil(op.dtype, shape, operands, op.flops, kind, window).tensor

@@ -1,4 +1,4 @@
-"""Depthwise convolution and pooling: each channel on its own, a vector of channels at a time."""
+"""Pooling, and convolution whose groups fit in a vector, as depthwise ones do: a vector of channels at a time."""
 
 from __future__ import annotations
 
@@ -20,13 +20,18 @@ _MOST_COLUMNS = 24  # of the input under one run; more pointers than this only s
 
 @dataclass(eq=False, repr=False)
 class Stencil(Anchor):
-    """The operands are an image [N, H, W, C], one pixel of padding and, for "dot", weights [rows, columns, C].
+    """The operands are an image [N, H, W, C], one pixel of padding and, for "dot", weights [rows, columns, depth, C].
 
     Integer weights are int32 with the value in the low half, to suit the instructions that multiply pairs.
     """
 
     op: str  # "dot", "add" or "max"
     window: Window
+
+    @property
+    def depth(self) -> int:
+        """The channels in a group."""
+        return hint(self.operands[2].shape[-2]) if self.op == "dot" else 1
 
 
 def stencil(k: Kernel, group: Group) -> str:
@@ -82,14 +87,14 @@ def _window_sums(
     (height, width), (_, across), (_, gap), _ = op.window
     type = elementwise.value_type(op.dtype).wide(lanes)
     sums = [k.variable(identity_of("max" if op.op == "max" else "add", op.dtype), type) for _ in range(run)]
-    for tap_row in k.range(0, height):
+    for tap_row, member in ((row, member) for row in k.range(0, height) for member in range(op.depth)):
         weights = []
         if op.op == "dot":
             step = k.size(op.shape[-1])
-            first = k.address(op.operands[2]) + tap_row * width * step + channel
-            weights = [(first + tap * step).load(lanes) for tap in range(width)]
+            first = k.address(op.operands[2]) + (tap_row * (width * op.depth) + member) * step + channel
+            weights = [(first + tap * op.depth * step).load(lanes) for tap in range(width)]
         for number, column in enumerate(columns):
-            x = ((table + tap_row * len(columns) + number).load() + channel).load(lanes)
+            x = _spread((table + tap_row * len(columns) + number).load() + channel, lanes, op.depth, member)
             for pixel, total in enumerate(sums):
                 tap, between = divmod(column - pixel * across, gap)
                 if between or not 0 <= tap < width:
@@ -101,3 +106,11 @@ def _window_sums(
                 else:
                     total.store(pinned(k.target, dot(k.target, "pairs", total.load(), x.cast(I32), weights[tap])))
     return sums
+
+
+def _spread(channels: Value, lanes: int, depth: int, member: int) -> Value:
+    """Loads a vector in which each lane has that member of its group."""
+    if depth == lanes:
+        return (channels + member).load().splat(lanes)
+    x = channels.load(lanes)
+    return x if depth == 1 else x.builder.shuffle(x, x, [lane - lane % depth + member for lane in range(lanes)])

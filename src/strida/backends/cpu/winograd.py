@@ -1,7 +1,8 @@
 """Winograd's convolution, in one or two dimensions, which trades multiplications for additions.
 
 Each patch of the image is transformed to a few points (see `cook_toom`). Summed over the channels, the products at
-each point are an ordinary matrix product, and transforming those back gives a patch of the result.
+each point are an ordinary matrix product, and transforming those back gives a patch of the result. In a volume, the
+planes under the window count as further channels.
 """
 
 from __future__ import annotations
@@ -17,12 +18,12 @@ from strida.backends.cpu.cook_toom import Transform, transform
 from strida.backends.cpu.kernel import Kernel
 from strida.backends.cpu.products import panels
 from strida.backends.cpu.tile import Tile
-from strida.backends.operands import as_two_dimensional, contiguous_rows
+from strida.backends.operands import contiguous_rows, with_spatial_axes
 from strida.backends.point import Epilogue
 from strida.ir import build
 from strida.ir.dtypes import FLOAT32
 from strida.ir.primitives import Conv, Window
-from strida.ir.sizes import Size, ceil_div, hint, product, round_up
+from strida.ir.sizes import Shape, ceil_div, hint, product, round_up
 from strida.ir.tensor import Tensor, constant
 from strida.kernel.ir import F32, I64, Index, Value
 from strida.passes.schedule import Anchor, Group
@@ -34,35 +35,39 @@ _FEW_TASKS = 12  # with fewer, narrower panels give more threads something to do
 
 @dataclass(eq=False, repr=False)
 class Winograd(Anchor):
-    """The operands are an image [N, H, W, C], a pixel of zeros, and weights [panels, points * C * tile.columns]."""
+    """The operands are an image [N, D, H, W, C], a pixel of zeros, and weights [panels, points * depth * columns]."""
 
     tile: Tile
     window: Window
-    patch: tuple[int, ...]  # the outputs that one transform gives, along each axis
+    patch: tuple[int, ...]  # the outputs that one transform gives, along H and W
 
     @property
     def transforms(self) -> list[Transform]:
-        return list(map(transform, self.patch, self.window.kernel))
+        return list(map(transform, self.patch, self.window.kernel[1:]))
 
 
-def _patch_counts(sizes: Sequence[Size], patch: Sequence[int], dilations: Sequence[int]) -> list[Size]:
-    """A dilated convolution is several plain ones, on interleaved pixels."""
-    return [ceil_div(size, m * gap) * gap for size, m, gap in zip(sizes, patch, dilations, strict=True)]
+def _patch_grid(shape: Shape, window: Window, patch: Sequence[int]) -> Shape:
+    """The planes, and their patches down and across. Dilation makes several plain convolutions, interleaved."""
+    axes = zip(shape[2:4], patch, window.dilations[1:], strict=True)
+    return shape[0] * shape[1], *(ceil_div(size, m * gap) * gap for size, m, gap in axes)
 
 
 def cheapest_patch(op: Conv, tile: Tile) -> tuple[int, ...] | None:
     """The patch with the least estimated time, or None if direct convolution has it."""
-    kernel, strides, dilations, _ = op.window
-    depth, outputs = map(hint, op.operands[1].shape[-2:])
-    axes = sum(taps > 1 for taps in kernel)
-    if op.groups > 1 or tile.product != "float32" or len(kernel) > 2 or max(strides) > 1 or not axes or depth < 16:
+    channels, outputs = map(hint, op.operands[1].shape[-2:])
+    if op.groups > 1 or tile.product != "float32" or len(op.window.kernel) > 3 or channels < 16:
         return None
-    columns = hint(round_up(outputs, tile.columns))
+    _, window, shape = with_spatial_axes(3, op.operands[0], op.window, op.shape)
+    planes, *kernel = window.kernel
+    axes = sum(taps > 1 for taps in kernel)
+    if max(window.strides[1:]) > 1 or not axes:
+        return None
+    depth, columns = planes * channels, hint(round_up(outputs, tile.columns))
 
     def cost(patch: tuple[int, ...] | None) -> float:
         """In multiply-adds of one lane."""
         points = math.prod(kernel if patch is None else (m + r - 1 for m, r in zip(patch, kernel, strict=True)))
-        count = hint(product([op.shape[0], *_patch_counts(op.shape[1:-1], patch or [1] * len(kernel), dilations)]))
+        count = hint(product(_patch_grid(shape, window, patch or (1, 1))))
         products = points * depth * columns * (count + 1.0)
         # Each pass of a transform loads, combines and stores every value.
         transforms = 0 if patch is None else points * count * (depth + 1.5 * columns) * (3 + 5 * axes)
@@ -74,19 +79,19 @@ def cheapest_patch(op: Conv, tile: Tile) -> tuple[int, ...] | None:
 
 
 def convolve(op: Conv, tile: Tile, patch: tuple[int, ...]) -> Tensor:
-    image, window, shape = as_two_dimensional(op.operands[0], op.window, op.shape)
-    patch = (1, *patch)[-2:]
-    depth, outputs = op.operands[1].shape[-2:]
-    patches = product([shape[0], *_patch_counts(shape[1:3], patch, window.dilations)])
+    image, window, shape = with_spatial_axes(3, op.operands[0], op.window, op.shape)
+    (planes, *kernel), (channels, outputs) = window.kernel, op.operands[1].shape[-2:]
+    depth, patches = planes * channels, product(_patch_grid(shape, window, patch))
     if hint(ceil_div(patches, _FEWEST_TILES * tile.rows) * ceil_div(outputs, tile.columns)) < _FEW_TASKS:
         tile = Tile.choose(tile.target, tile.product, min(tile.columns, 2 * tile.lanes))
-    matrix = np.kron(*(transform(m, r).weights for m, r in zip(patch, window.kernel, strict=True)))
+    matrix = np.kron(*(transform(m, r).weights for m, r in zip(patch, kernel, strict=True)))
+    by_tap = op.operands[1].reshape((*window.kernel, channels, outputs)).move_axis(0, 2)
     # Packing first leaves the transform a plain matrix product, with nothing to rearrange afterwards.
-    packed = panels(op.operands[1].reshape((product(window.kernel) * depth, outputs)), tile)
+    packed = panels(by_tap.reshape((product(kernel) * depth, outputs)), tile)
     weights = build.matmul(
         constant(matrix, FLOAT32), packed.reshape((packed.shape[0], matrix.shape[1], depth * tile.columns))
     )
-    operands = contiguous_rows(image), op.operands[2].broadcast((depth,)).copy(), weights
+    operands = contiguous_rows(image), op.operands[2].broadcast((channels,)).copy(), weights
     return Winograd(op.dtype, shape, operands, op.flops, tile, window, patch).tensor
 
 
@@ -102,8 +107,8 @@ class _Winograd:
     def __init__(self, k: Kernel, op: Winograd, epilogue: Epilogue) -> None:
         self.k, self.op, self.tile, self.epilogue = k, op, op.tile, epilogue
         self.spans = [each.points for each in op.transforms]
-        self.points, self.depth = math.prod(self.spans), op.operands[0].shape[-1]
-        self.grid = (op.shape[0], *_patch_counts(op.shape[1:3], op.patch, op.window.dilations))
+        self.points, self.depth = math.prod(self.spans), op.window.kernel[0] * op.operands[0].shape[-1]
+        self.grid = _patch_grid(op.shape, op.window, op.patch)
         self.count = product(self.grid)
         fitting = k.target.cache_bytes // 2 // (self.points * hint(self.depth) * 4 * self.tile.rows)
         most = min(max(fitting, _FEWEST_TILES), _MOST_TILES) * self.tile.rows
@@ -117,7 +122,8 @@ class _Winograd:
         self.halfway = k.array(F32, self.points * self.tile.lanes)  # between the two axes' transforms
 
     def write(self) -> None:
-        k, tile, columns = self.k, self.tile, self.op.shape[-1]
+        k, tile, channels, columns = self.k, self.tile, self.op.operands[0].shape[-1], self.op.shape[-1]
+        planes = self.op.window.kernel[0]
         k.most_parts = ceil_div(self.blocks, 2)  # each part of a block repeats the block's transform
         grid = ceil_div(self.count, self.block), ceil_div(columns, tile.columns)
         for (block,), first_panel, end_panel in k.tasks(*grid):
@@ -128,9 +134,10 @@ class _Winograd:
                 corner = self.corner(first + patch)
                 for axis, value in enumerate(corner):
                     (corners + patch * 3 + axis).store(value)
-                table, target = self.pixels(corner), self.data + patch * k.size(self.depth)
-                for channel, width in k.vectors(0, k.size(self.depth), self.depth, [tile.lanes]):
-                    self.transform_data(table, target, channel, width)
+                for tap in k.range(0, planes) if planes > 1 else [k.value(0)]:
+                    table, target = self.pixels(corner, tap), self.data + (patch * planes + tap) * k.size(channels)
+                    for channel, width in k.vectors(0, k.size(channels), channels, [tile.lanes]):
+                        self.transform_data(table, target, channel, width)
             for panel in k.range(first_panel, end_panel):
                 self.multiply(panel, count)
                 start = panel * tile.columns
@@ -141,24 +148,26 @@ class _Winograd:
                         self.transform_sums(corner, self.sums + patch * tile.columns + (column - start), column, width)
 
     def corner(self, patch: Value) -> list[Index]:
-        """The item, row and column of a patch's first output."""
-        item, *indices = self.k.unravel(patch, self.grid)
-        for axis, (m, gap) in enumerate(zip(self.op.patch, self.op.window.dilations, strict=True)):
+        """The plane, row and column of a patch's first output."""
+        plane, *indices = self.k.unravel(patch, self.grid)
+        for axis, (m, gap) in enumerate(zip(self.op.patch, self.op.window.dilations[1:], strict=True)):
             laps, phase = self.k.unravel(indices[axis], (self.grid[1 + axis] // gap, gap))
             indices[axis] = laps * self.k.size(m * gap) + phase
-        return [item, *indices]
+        return [plane, *indices]
 
-    def pixels(self, corner: Sequence[Index]) -> Value:
-        """A table of pointers to the pixels under a patch. Those outside the image point at zeros."""
+    def pixels(self, corner: Sequence[Index], tap: Value) -> Value:
+        """A table of pointers to the pixels under a patch, in one plane. Those outside the image point at zeros."""
         k, (image, zeros, _), (height, width) = self.k, self.op.operands, self.spans
-        _, _, (row_gap, gap), (top, left) = self.op.window
+        _, (stride, _, _), (plane_gap, row_gap, gap), (front, top, left) = self.op.window
+        item, plane = k.unravel(corner[0], self.op.shape[:2])
+        z = tap * plane_gap + plane * stride - k.size(front)
         table = k.array(F32.pointer, self.points)
         for row in k.range(0, height):
             y = corner[1] - k.argument(top) + row * k.size(row_gap)
             for column in k.range(0, width):
                 x = corner[2] - k.argument(left) + column * k.size(gap)
-                inside = k.within(y, image.shape[1]) & k.within(x, image.shape[2])
-                pixel = k.address(image) + k.offset([corner[0], y, x], image.region.strides[:3])
+                inside = k.within(z, image.shape[1]) & k.within(y, image.shape[2]) & k.within(x, image.shape[3])
+                pixel = k.address(image) + k.offset([item, z, y, x], image.region.strides[:4])
                 (table + row * width + column).store(k.select(inside, pixel, k.address(zeros)))
         return table
 
@@ -203,8 +212,8 @@ class _Winograd:
 
     def transform_sums(self, corner: Sequence[Index], sums: Value, column: Index, size: int) -> None:
         k, op, (down, across) = self.k, self.op, self.op.transforms
-        step, (row_gap, gap) = k.size(self.sums_stride), map(k.size, op.window.dilations)
-        height, width = map(k.size, op.shape[1:3])
+        step, (row_gap, gap) = k.size(self.sums_stride), map(k.size, op.window.dilations[1:])
+        height, width = map(k.size, op.shape[2:4])
         at = self.epilogue.columns(column, size)
 
         def read(point: Index) -> Value:
