@@ -101,6 +101,46 @@ def test_while_with_a_growing_value():
     oracles.check_model(model, [floats([0]), floats([9]), floats([2])])
 
 
+def running_sums(step):
+    """As TensorFlow writes a loop: it reads `x[:, i]` and puts each sum between `sums[:i]` and `sums[i + step:]`."""
+    model = ModelBuilder()
+    main, cond, body = model.main, model.subgraph(), model.subgraph()
+    types = [((), "int32"), ((3,),), ((-1, 3),), ((3, 5),)]
+    counter, *_ = [cond.input(*kind) for kind in types]
+    cond.returns(binary(cond, "LESS", counter, cond.constant(4), (), "bool"))
+    i, total, sums, x = [body.input(*kind) for kind in types]
+    following, resumed = (binary(body, "ADD", i, body.constant(n), (), "int32") for n in (1, step))
+
+    def vector(first, second):
+        return body.apply("PACK", [first, second], options("Pack", valuesCount=2), (2,), "int32")
+
+    zero, masks = body.constant(0), options("StridedSlice", beginMask=1, endMask=1, shrinkAxisMask=2)
+    column = body.apply(
+        "STRIDED_SLICE", [x, vector(zero, i), vector(zero, following), body.constant([1, 1])], masks, (3,)
+    )
+    total = binary(body, "ADD", total, column, (3,))
+    count = body.apply("RESHAPE", [i, body.constant([1])], None, (1,), "int32")
+    sizes = body.apply("CONCATENATION", [count, body.constant([-1])], options("Concatenation"), (2,), "int32")
+    parts = [
+        body.apply("SLICE", [sums, body.constant([0, 0]), sizes], None, (-1, 3)),
+        body.apply("RESHAPE", [total, body.constant([1, 3])], None, (1, 3)),
+        body.apply("SLICE", [sums, vector(resumed, zero), body.constant([-1, -1])], None, (-1, 3)),
+    ]
+    body.returns(following, total, body.apply("CONCATENATION", parts, options("Concatenation"), (-1, 3)), x)
+    operands = [main.constant(0), main.constant([0.0] * 3), main.input((9, 3)), main.input((3, 5))]
+    main.returns(add_while(main, operands, cond, body, types)[2])
+    return model
+
+
+@pytest.mark.parametrize("step", [0, 1, 2])
+def test_a_loop_that_fills_a_tensor_list_stays_in_the_plan(step):
+    model, feeds = running_sums(step), floats(np.arange(27).reshape(9, 3), np.arange(15).reshape(3, 5) / 4)
+    oracles.check_model(model, [feeds])
+    loaded = strida.load(model.to_bytes())
+    loaded(*feeds)
+    assert loaded.last_run.host_steps == (step != 1)  # other steps change the list's length
+
+
 def test_nested_loops():
     model = ModelBuilder()
     main, outer, inner = model.main, model.subgraph(), model.subgraph()

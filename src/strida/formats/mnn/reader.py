@@ -18,7 +18,7 @@ from strida.formats.mnn.scope import Model, Scope
 from strida.formats.mnn.weights import runtime_dtype
 from strida.ir.graph import SIZE_HINTS_KEY, Graph, TensorInfo
 from strida.ir.graph_builder import GraphBuilder, Names
-from strida.ir.prune import prune_throughout
+from strida.ir.prune import pruned
 
 # MNN's names. Importing the modules above has filled the table.
 SUPPORTED_OPERATORS = frozenset(TRANSLATORS) | {"Input"}
@@ -48,8 +48,7 @@ def read(file: ModelFile) -> Graph:
     graph.state = {naming.give(index, value): names[index] for index, value in scope.trainable.items()}
     graph.state = {name: new for name, new in graph.state.items() if name != new}
     naming.apply()
-    prune_throughout(graph, names.values())  # drops what constant folding has left unread
-    return graph
+    return pruned(graph, names.values())  # drops what constant folding has left unread
 
 
 def _check_operators(file: ModelFile, net: Record) -> None:

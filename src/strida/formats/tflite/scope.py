@@ -42,6 +42,7 @@ class Scope:
         self.model, self.subgraph, self.builder = model, subgraph, builder
         self.variables, self.assigned = variables, assigned
         self.values: dict[Tensor, str] = {}  # for a resource handle, the name of its variable
+        self.makers: dict[Tensor, Operator] = {}
         # Inputs and outputs choose first, so that they keep their names where other tensors repeat them.
         tensors = dict.fromkeys(subgraph.inputs + subgraph.outputs + subgraph.tensors)
         self.names = {tensor: builder.names.fresh(tensor.name or "tensor") for tensor in tensors}
@@ -57,6 +58,7 @@ class Scope:
         self.values.update(zip(subgraph.inputs, arguments, strict=True))
         for operator in subgraph.operators:
             self._translate(operator)
+            self.makers |= dict.fromkeys(operator.outputs, operator)
         return [self.value(tensor) for tensor in subgraph.outputs]
 
     def value(self, tensor: Tensor) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from strida.ir.dtypes import FLOAT32, Array
 from strida.ir.graph import Graph, Node
 from strida.ir.graph_builder import Names
-from strida.ir.prune import prune_throughout
+from strida.ir.prune import pruned
 from strida.ir.rename import all_names
 from strida.ir.validate import validate
 
@@ -53,8 +53,7 @@ class Editor:
 
     def finished(self) -> Graph:
         validate(self.graph)
-        prune_throughout(self.graph)
-        return self.graph
+        return pruned(self.graph)
 
 
 def is_standard(node: Node, *ops: str) -> bool:

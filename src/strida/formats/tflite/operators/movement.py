@@ -6,10 +6,11 @@ import numpy as np
 from circle_schema.v0_10.circle.MirrorPadMode import MirrorPadMode
 
 from strida.errors import ModelError
+from strida.formats.tflite.lists import list_update
 from strida.formats.tflite.op import Op, Value, ints
 from strida.formats.tflite.operators.convolution import channels_first, channels_last
 from strida.formats.tflite.rules import translates
-from strida.ir.dtypes import Array
+from strida.ir.dtypes import INT64, Array
 
 # Slice bounds that lie beyond either end of any axis.
 AFTER_END, BEFORE_START = 2**62, -(2**62)
@@ -27,6 +28,11 @@ def transpose(op: Op) -> str:
 def concatenation(op: Op) -> str:
     if op.activation:
         return op.finish(op.node("Concat", *map(op.real, op.positions), axis=op.options.Axis()))
+    if update := list_update(op.operator, op.scope.makers):
+        whole, index = map(op.scope.value, update)
+        index = op.reshape(op.cast(index, INT64), 1, 1)
+        index = op.node("Where", op.node("Less", index, ints(0)), ints(AFTER_END), index)  # an error, as in a list
+        return op.node("ScatterND", whole, index, op.stored(1))
     return op.node("Concat", *map(op.like_output, op.positions), axis=op.options.Axis())
 
 
@@ -91,6 +97,10 @@ def strided_slice(op: Op) -> str:
     x = op.stored(0)
     if new.any():
         x = op.node("Unsqueeze", x, axes[new])
+    if isinstance(starts, str):  # unlike a slice, this has the same shape wherever a loop's counter points
+        for entry in entries[single]:
+            x = op.node("Gather", x, op.fold("Gather", starts, ints(entry)), axis=int(axes[entry]))
+        sliced &= ~single & ~(flagged(options.BeginMask() & options.EndMask()) & (steps == 1))
     if sliced.any():
         bounds = (op.fold("Gather", bound, entries[sliced]) for bound in (starts, ends))
         x = op.node("Slice", x, *bounds, axes[sliced], np.where(single, 1, steps)[sliced])
