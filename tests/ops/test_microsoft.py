@@ -2,8 +2,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tests.ops.tables import answers
 from tests.ops.test_quantization import I8, U8, codes, scales, weights
-from tests.support import check, parse, random, single
+from tests.support import assert_same, check, onnxruntime_answers, parse, random, single
 
 X, ROW = random(2, 3, 8), random(8)
 
@@ -39,6 +40,9 @@ def microsoft(op, *inputs, **options):
         ("MatMulIntegerToFloat", [codes(8, 8), weights(8, 8), scales(8), scales()], {}),
         ("QGemm", [codes(8, 3), scales(), codes(), codes(8, 5), scales(5), codes(5)], {"transA": 1, "alpha": 2.0}),
         ("QuantizeLinear", [X, scales(3), codes(3, dtype=np.int16)], {"axis": 1}),
+        ("NhwcMaxPool", [codes(2, 6, 5, 3)], {"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 1, 1]}),
+        ("MatMulBnb4", [X, codes(20), scales(3)], {"K": 8, "N": 5, "block_size": 16, "quant_type": 0}),
+        ("MatMulBnb4", [X, codes(128), scales(8)], {"K": 8, "N": 32, "block_size": 32, "quant_type": 1}),
         ("DequantizeLinear", [codes(2, 3), scales(), codes()], {}),
     ],
 )
@@ -83,6 +87,29 @@ def test_matmul_n_bits(bits, depth, zeros):
 def test_matmul_n_bits_with_reordered_blocks():
     inputs = random(3, 32), codes(5, 2, 8), scales(10), random(10), random(32, dtype=np.int32) % 2
     check(*microsoft("MatMulNBits", *inputs, constants=range(1, 5), K=32, N=5, block_size=16))
+
+
+def test_quantized_embedding():
+    tokens, tables = random(2, 4, dtype=np.int32), [codes(10, 8), codes(6, 8), codes(2, 8), codes(8), codes(8, seed=1)]
+    parameters = [make(seed=seed) for make in (scales, codes) for seed in range(5)]
+    inputs = tokens, tokens % 2, *tables, np.int32([[1, 1, 1, 0], [1, 0, 0, 0]]), *parameters
+    check(*microsoft("QEmbedLayerNormalization", *inputs, outputs=2, constants=[*range(2, 7), *range(8, 18)]))
+
+
+@pytest.mark.parametrize(("dtype", "each"), [(I8, (2, 20)), (U8, (2,))])
+def test_quantized_lstm(dtype, each):
+    w, r, bias = weights(2, 8, 20, dtype=dtype), weights(2, 5, 20, dtype=dtype), random(2, 40)
+    w_scale, r_scale = scales(*each) / 8, scales(*each, seed=1) / 8
+    zero = np.full(each, 120 if dtype == U8 else 0, dtype)
+    inputs = X, w, r, bias, None, None, None, None, w_scale, zero, r_scale, zero
+    options = {"hidden_size": 5, "direction": "bidirectional", "outputs": 3}
+    real = [((q - np.float32(zero.flat[0])) * s.reshape(2, 1, -1)).mT for q, s in ((w, w_scale), (r, r_scale))]
+    exact = onnxruntime_answers(*single("LSTM", X, *real, bias, **options))
+    rounded = onnxruntime_answers(*microsoft("DynamicQuantizeLSTM", *inputs, **options))
+    for results in answers("DynamicQuantizeLSTM", *inputs, domain="com.microsoft", constants=[1, 2], **options):
+        for got, want, rough in zip(results, exact, rounded, strict=True):
+            assert_same(got, want)
+            assert_same(got, rough, 0, 0.02)  # onnxruntime rounds the activations
 
 
 def nibbles(*shape):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from strida.errors import ModelError, UnsupportedError
 from strida.ir import build, guards
@@ -14,7 +15,8 @@ from strida.ir.tensor import Tensor, apply, as_tensor, constant
 from strida.ops.library.convolution import WINDOW_ATTRIBUTES
 from strida.ops.library.elementwise import leaky_relu
 from strida.ops.library.indexing import checked_from_front
-from strida.ops.library.pooling import average_pool, global_average_pool
+from strida.ops.library.microsoft_fused import embed_layer_normalization
+from strida.ops.library.pooling import average_pool, global_average_pool, max_pool
 from strida.ops.library.quantization import (
     dequantize,
     dynamic_quantize,
@@ -27,6 +29,13 @@ from strida.ops.library.quantization import (
 from strida.ops.library.reduction import softmax
 from strida.ops.library.shapes import along
 from strida.ops.registry import MICROSOFT, operator
+
+# What the codes of bitsandbytes' two formats stand for: a 4-bit float, and quantiles of the normal distribution.
+_FLOAT4 = tuple(sign * size / 12 for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3))
+_NORMAL4 = (
+    -1.0, -0.696192801, -0.525073051, -0.394917488, -0.284441382, -0.18477343, -0.0910500363, 0.0,
+    0.0795802996, 0.160930201, 0.246112302, 0.337915242, 0.440709829, 0.562617004, 0.722956836, 1.0,
+)  # fmt: skip
 
 
 def bit_fields(packed: Tensor, bits: int) -> Tensor:
@@ -82,6 +91,30 @@ def matmul_n_bits(
         weights = build.dequantize(codes, scales, zeros)
     y = build.matmul(a, weights.reshape((N, blocks * block_size)).slice(1, 0, K).transpose((1, 0)))
     return y if bias is None else y + bias
+
+
+@operator("MatMulBnb4", domain=MICROSOFT, widen=True, ignored=["training_mode"])
+def matmul_bitsandbytes(
+    a: Tensor, packed: Tensor, peaks: Tensor, *, K: int, N: int, block_size: int, quant_type: int, transB: int = 1
+) -> Tensor:
+    """Blocks run on from one row of weights to the next, and the high half of a byte comes first."""
+    levels = constant({0: _FLOAT4, 1: _NORMAL4}[quant_type], a.dtype)
+    codes = bit_fields(packed, 4).flip(-1).reshape((2 * packed.size,))
+    scales = peaks.reshape((peaks.size, 1)).broadcast((peaks.size, block_size)).reshape((peaks.size * block_size,))
+    if min(K, N) < 0 or guards.less(guards.smaller(codes.size, scales.size), K * N):
+        raise ModelError(f"{packed.size} bytes in {peaks.size} blocks do not hold {N} x {K} weights")
+    weights = build.take(levels, codes.slice(0, 0, K * N).cast(INT64), 0) * scales.slice(0, 0, K * N)
+    return build.matmul(a, weights.reshape((N, K)).transpose((1, 0) if transB else (0, 1)))
+
+
+@operator("QEmbedLayerNormalization", domain=MICROSOFT)
+def quantized_embedding(
+    tokens: Tensor, segments: Tensor | None, *rest: Any, epsilon: float = 1e-12
+) -> tuple[Tensor, ...]:
+    """After the indices come five tables, the mask, and the tables' scales and zero points."""
+    tables = zip(rest[:5], rest[6:11], rest[11:], strict=True)
+    real: list[Any] = [None if codes is None else dequantize(codes, scale, zero) for codes, scale, zero in tables]
+    return embed_layer_normalization(tokens, segments, *real, *rest[5:6], epsilon=epsilon)[:2]
 
 
 @operator("GatherBlockQuantized", domain=MICROSOFT)
@@ -212,6 +245,11 @@ def qlinear_average_pool(
         return average_pool(real, count_include_pad=count_include_pad, node=node)
 
     return _through_floats(pool, x, *parameters, channels_last=channels_last)
+
+
+@operator("NhwcMaxPool", domain=MICROSOFT, ignored=WINDOW_ATTRIBUTES)
+def max_pool_channels_last(x: Tensor, *, node: Node) -> Tensor:
+    return max_pool(x.move_axis(-1, 1), node=node)[0].move_axis(1, -1)
 
 
 @operator("QLinearAdd", "QLinearMul", domain=MICROSOFT)

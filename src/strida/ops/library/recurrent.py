@@ -11,9 +11,9 @@ from strida.ir import build, flow, guards
 from strida.ir.graph import Node
 from strida.ir.sizes import Size
 from strida.ir.tensor import Tensor, apply
-from strida.ops.library import elementwise
+from strida.ops.library import elementwise, retired
 from strida.ops.library.indexing import checked_from_front
-from strida.ops.registry import operator
+from strida.ops.registry import MICROSOFT, operator
 
 # `_Layer` reads these from the node.
 _LAYER_ATTRIBUTES = ("activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size", "layout")
@@ -32,8 +32,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
     "thresholdedrelu": (elementwise.thresholded_relu, ("alpha",)),
     "elu": (elementwise.elu, ("alpha",)),
     "hardsigmoid": (elementwise.hard_sigmoid, ("alpha", "beta")),
-    "affine": (lambda x, alpha=1.0, beta=0.0: x * alpha + beta, ("alpha", "beta")),
-    "scaledtanh": (lambda x, alpha=1.0, beta=1.0: apply("tanh", x * beta) * alpha, ("alpha", "beta")),
+    "affine": (retired.affine, ("alpha", "beta")),
+    "scaledtanh": (retired.scaled_tanh, ("alpha", "beta")),
 }
 _BACKWARDS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
@@ -235,3 +235,19 @@ def lstm(
     sides = layer.directions(["sigmoid", "tanh", "tanh"])
     cells = [(partial(cell, side), side.input_bias + side.hidden_bias) for side in sides]
     return layer.run(cells, lengths, [initial_h, initial_c])
+
+
+@operator("DynamicQuantizeLSTM", domain=MICROSOFT, widen=True, ignored=_LAYER_ATTRIBUTES)
+def quantized_lstm(
+    x: Tensor, w: Tensor, r: Tensor, *rest: Any, input_forget: int = 0, node: Node
+) -> tuple[Tensor, ...]:
+    """The weights stay compressed. onnxruntime rounds the activations to 8 bits too, by ranges that vary with its
+    number of threads; here they stay floats.
+    """
+    *optional, w_scale, w_zero, r_scale, r_zero = rest
+
+    def real(codes: Tensor, *parameters: Tensor) -> Tensor:
+        scale, zero = (each.reshape((codes.shape[0], 1, each.size // codes.shape[0])) for each in parameters)
+        return build.dequantize(codes, scale, zero).transpose((0, 2, 1))
+
+    return lstm(x, real(w, w_scale, w_zero), real(r, r_scale, r_zero), *optional, input_forget=input_forget, node=node)
