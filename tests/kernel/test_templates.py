@@ -1,5 +1,6 @@
 """Each template against onnxruntime, at sizes that reach its edges. CI runs this folder for each kind of processor."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -125,6 +126,47 @@ def test_a_quantised_convolution_runs_on_integers_within_one_step():
     assert np.abs(model(**feeds).astype(int) - want).max() <= 1
     (program,) = model._compiled.executor.programs()
     assert sum(block.size for block in program.constants.values()) < 4 * 21 * 19 * 9 * 1.3  # padded, yet below floats
+
+
+@pytest.mark.parametrize(
+    ("dtype", "span", "depth", "block", "bytes_each"),
+    [
+        (np.int8, (-128, 128), 768, 0, 1),
+        (np.uint8, (0, 256), 512, 256, 1),
+        (np.uint8, (0, 17), 100, 20, 1),
+        (np.int8, (-2, 2), 512, 128, 0.25),
+        (ml_dtypes.int4, (-8, 8), 256, 32, 0.5),
+        (ml_dtypes.uint4, (0, 16), 240, 24, 0.5),
+        (np.int8, (-128, 128), 131, 0, 1),  # no whole words
+    ],
+)
+@pytest.mark.parametrize("minima", [False, True])
+def test_codes_of_every_width(dtype, span, depth, block, bytes_each, minima):
+    """Against float64. The inputs have a large mean, which the zero points must not turn into an error."""
+    rng, runs = np.random.default_rng(0), depth // (block or depth)
+    codes, zeros = rng.integers(*span, (depth, 190)), rng.integers(*span, (runs, 190))
+    scales, offsets = random(runs, 190), random(runs, 1, 190) * minima
+    data = parse(
+        f"""g (float[n, {depth}] x) => (float[n, 190] y) {{
+            w = DequantizeLinear<axis=0, block_size={block or depth}>(codes, scales, zeros)
+            runs = Reshape(w, split) moved = Add(runs, offsets) m = Reshape(moved, whole) y = MatMul(x, {"wm"[minima]})
+        }}""",
+        codes=codes.astype(dtype),
+        scales=scales,
+        zeros=zeros.astype(dtype),
+        offsets=offsets,
+        split=[runs, -1, 190],
+        whole=[-1, 190],
+    )
+    weights = (codes.reshape(runs, -1, 190) - zeros[:, None]) * scales[:, None].astype(float) + offsets
+    model = strida.load(data, threads=2)
+    for x in random(9, depth) + 3, random(1, depth) + 3:
+        want = x @ weights.reshape(depth, 190)
+        assert_same(model(x), want.astype(np.float32), 0, 3e-6 * np.abs(want).max())
+    for program in model._compiled.executor.programs():
+        assert sum(stored.size for stored in program.constants.values()) < 1.1 * (
+            bytes_each * codes.size + 9 * scales.size
+        )
 
 
 @pytest.mark.parametrize("block", [0, 32])

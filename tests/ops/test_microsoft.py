@@ -2,9 +2,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.ops.tables import answers
 from tests.ops.test_quantization import I8, U8, codes, scales, weights
-from tests.support import assert_same, check, onnxruntime_answers, parse, random, single
+from tests.support import check, parse, random, single
 
 X, ROW = random(2, 3, 8), random(8)
 
@@ -103,13 +102,7 @@ def test_quantized_lstm(dtype, each):
     zero = np.full(each, 120 if dtype == U8 else 0, dtype)
     inputs = X, w, r, bias, None, None, None, None, w_scale, zero, r_scale, zero
     options = {"hidden_size": 5, "direction": "bidirectional", "outputs": 3}
-    real = [((q - np.float32(zero.flat[0])) * s.reshape(2, 1, -1)).mT for q, s in ((w, w_scale), (r, r_scale))]
-    exact = onnxruntime_answers(*single("LSTM", X, *real, bias, **options))
-    rounded = onnxruntime_answers(*microsoft("DynamicQuantizeLSTM", *inputs, **options))
-    for results in answers("DynamicQuantizeLSTM", *inputs, domain="com.microsoft", constants=[1, 2], **options):
-        for got, want, rough in zip(results, exact, rounded, strict=True):
-            assert_same(got, want)
-            assert_same(got, rough, 0, 0.02)  # onnxruntime rounds the activations
+    check(*microsoft("DynamicQuantizeLSTM", *inputs, constants=[1, 2, 8, 9, 10, 11], **options))
 
 
 def nibbles(*shape):

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
+from strida.backends.cpu.decoding import Decoder
 from strida.backends.cpu.kernel import Kernel
 from strida.backends.cpu.tile import Tile
 from strida.backends.cpu.unpacking import Unpacker
@@ -16,11 +18,14 @@ from strida.backends.point import Epilogue
 from strida.ir.primitives import Window
 from strida.ir.sizes import Shape, Size, ceil_div, hint, product, round_up
 from strida.kernel.ir import Index, Value
+from strida.passes.codes import Coding
 from strida.passes.formula import Formula, Term
 from strida.passes.schedule import Anchor, Group
 
 _FEWEST_TILES, _MOST_TILES = 4, 40  # in a block of rows
 _SMALL_WEIGHTS = 32 << 10  # bytes that are not worth prefetching
+
+Unpacking: TypeAlias = Coding | tuple[Term, ...] | None
 
 
 @dataclass(eq=False, repr=False)
@@ -29,7 +34,8 @@ class Gemm(Anchor):
 
     The left is [batch..., rows..., taps..., depth] with a contiguous depth. With a `window`, it is instead an image
     [batch..., N, spatial..., depth]. The right is packed as [batch..., panels, taps * depth * tile.columns], unless
-    there is an `unpack` formula: then its reads take its place, as [batch..., panels, depth..., tile.columns].
+    `unpack` is set. For a formula, its reads take that place, as [batch..., panels, depth..., tile.columns]; for a
+    Coding, the operands of a Decoder.
     """
 
     tile: Tile
@@ -37,7 +43,7 @@ class Gemm(Anchor):
     rows: Shape
     window: Window | None
     batch_inside: bool  # the result is [rows..., batch, columns], as for the groups of a convolution
-    unpack: tuple[Term, ...] | None = None
+    unpack: Unpacking = None
 
 
 def gemm(k: Kernel, group: Group) -> str:
@@ -63,6 +69,8 @@ class GemmWriter:
         self.block = self.rows_per_block()
         self.table = k.scratch(self.tile.word.pointer, self.block * self.taps)
         self.sums = k.array(self.tile.word, self.tile.rows * self.tile.columns)
+        self.one_row = self.count == 1 and self.taps == 1
+        self.decoder = Decoder(k, op.tile, op.unpack, op.operands[2:]) if isinstance(op.unpack, Coding) else None
 
     def rows_per_block(self) -> Size:
         """A block of the left matrix stays in the cache while all the panels pass it.
@@ -86,6 +94,8 @@ class GemmWriter:
             first, per_panel = block * k.size(self.block), k.size(tiles)
             rows = k.min(k.size(self.block), k.size(self.count) - first)
             self.fill_table(batch, first, rows)
+            if self.decoder and self.one_row:
+                self.decoder.prepare_row(self.table.load())
             for panel in k.range(first_task // per_panel, (end_task - 1) // per_panel + 1):
                 column, skipped = panel * tile.columns, panel * per_panel
                 span = k.max(first_task - skipped, 0) * tile.rows, k.min((end_task - skipped) * tile.rows, rows)
@@ -155,10 +165,15 @@ class GemmWriter:
     def unpacked(self, batch: Sequence[Index], number: Value) -> Value | None:
         """One panel in scratch memory; or None if the product is already in `sums`."""
         k, op, tile = self.k, self.op, self.tile
-        assert op.unpack is not None
+        if self.decoder and self.one_row:
+            self.decoder.times_row(number, self.sums)
+            return None
+        if self.decoder:
+            return self.decoder.panel(number)
+        assert op.unpack is not None and not isinstance(op.unpack, Coding)
         unpacker = Unpacker(k, tile, Formula(list(op.unpack), list(op.operands[2:])), [*batch, number])
         compressed = len(op.unpack) > 1  # codes are stored in whole panels; a plain matrix is read where it lies
-        if compressed and self.count == 1 and self.taps == 1:
+        if compressed and self.one_row:
             self.sums.store(unpacker.times_row(self.table.load()))
             return None
         panel, column = unpacker.allocate(), number * tile.columns

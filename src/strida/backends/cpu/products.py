@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from strida.backends.cpu import amx
 from strida.backends.cpu.amx_gemm import AmxGemm
-from strida.backends.cpu.gemm import Gemm
+from strida.backends.cpu.gemm import Gemm, Unpacking
 from strida.backends.cpu.tile import Tile
 from strida.backends.operands import contiguous_rows, extended, merged_axes, padded_for, stays_inside, windows
 from strida.ir import build
@@ -12,8 +12,9 @@ from strida.ir.dtypes import INT8, INT16, INT32, UINT8
 from strida.ir.primitives import Conv, MatMul, Window
 from strida.ir.sizes import Shape, Size, ceil_div, hint, product
 from strida.ir.tensor import Tensor
+from strida.passes.codes import as_coded
 from strida.passes.contractions import is_compressed
-from strida.passes.formula import Formula, Term, unpacking
+from strida.passes.formula import Formula, unpacking
 from strida.passes.halves import as_stored
 
 _FEW_CHANNELS = 16  # below this, one tap is too short a run for the tile's loop
@@ -102,8 +103,8 @@ def _as_multiplied(left: Tensor, tile: Tile) -> tuple[Tensor, int]:
     return left, 0
 
 
-def _weights(right: Tensor, tile: Tile, run: Size) -> tuple[tuple[Term, ...] | None, list[Tensor]]:
-    """Packed panels; or a formula and its reads, for a matrix that is compressed or made at run time.
+def _weights(right: Tensor, tile: Tile, run: Size) -> tuple[Unpacking, list[Tensor]]:
+    """Packed panels; or how to unpack them and from what, for a matrix that is compressed or made at run time.
 
     The depth is made of runs, along each of which the left operand is contiguous.
     """
@@ -116,15 +117,19 @@ def _weights(right: Tensor, tile: Tile, run: Size) -> tuple[tuple[Term, ...] | N
     batched = right.rank - 2
     if not right.unbroadcast().is_constant:
         return tuple(Formula.of(right).terms), [_by_panel(right, batched, tile)]
+    if not batched and tile.product == "float32" and (coded := as_coded(right)):
+        words = panels(coded.packed, tile._replace(product="unsigned fours"))  # four bytes to a lane
+        return coded.coding, [words, *(_stored_by_panel(x, 0, tile) for x in coded.parameters)]
     formula = unpacking(right) if is_compressed(right) else None
     if formula is None or not formula.reads or len(formula.terms) == 1:
         return None, [panels(right, tile)]
-    reads = []
-    for x in formula.reads:  # stored in the order in which the kernel walks them
-        shape = _by_panel(x, batched, tile).shape
-        stored = x.unbroadcast() if x.region.strides[-1] == 0 else extended(x.unbroadcast(), -1, tile.columns)
-        reads.append(_by_panel(stored, batched, tile).unbroadcast().copy().broadcast(shape))
-    return tuple(formula.terms), reads
+    return tuple(formula.terms), [_stored_by_panel(x, batched, tile) for x in formula.reads]
+
+
+def _stored_by_panel(x: Tensor, batched: int, tile: Tile) -> Tensor:
+    """`_by_panel`, in whole panels and in the order in which the kernel walks it."""
+    stored = x.unbroadcast() if x.region.strides[-1] == 0 else extended(x.unbroadcast(), -1, tile.columns)
+    return _by_panel(stored, batched, tile).unbroadcast().copy().broadcast(_by_panel(x, batched, tile).shape)
 
 
 def _by_panel(x: Tensor, batched: int, tile: Tile) -> Tensor:

@@ -13,6 +13,7 @@ from strida.ir.sizes import Size
 from strida.ir.tensor import Tensor, apply
 from strida.ops.library import elementwise, retired
 from strida.ops.library.indexing import checked_from_front
+from strida.ops.library.quantization import dynamic_quantize
 from strida.ops.registry import MICROSOFT, operator
 
 # `_Layer` reads these from the node.
@@ -50,7 +51,7 @@ class _Layer:
     """What the three operators share: shapes, directions, activations, lengths and the loop over time."""
 
     def __init__(self, node: Node, x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None, gates: int) -> None:
-        self.given = node.attributes
+        self.given, self.quantizes = node.attributes, node.op == "DynamicQuantizeLSTM"
         direction = self.given.get("direction", "forward")
         if direction not in _BACKWARDS or (x.rank, r.rank) != (3, 3):
             raise ModelError(f'cannot run over {list(x.shape)} with {list(r.shape)} in the direction "{direction}"')
@@ -67,6 +68,9 @@ class _Layer:
 
     def gate(self, x: Tensor, number: int, count: int = 1) -> Tensor:
         return x.slice(-1, number * self.hidden, count * self.hidden)
+
+    def product(self, x: Tensor, weights: Tensor) -> Tensor:
+        return build.matmul(build.dequantize(*dynamic_quantize(x)) if self.quantizes else x, weights)
 
     def clipped(self, x: Tensor) -> Tensor:
         return build.clip(x, -self.given["clip"], self.given["clip"]) if "clip" in self.given else x
@@ -98,7 +102,7 @@ class _Layer:
             lengths = checked_from_front(_shaped("sequence_lens", lengths, [batch]), steps + 1).unsqueeze(1)
         rows, results = x.reshape((steps * batch, x.shape[2])), []
         for number, (cell, bias) in enumerate(cells):
-            projected = build.matmul(rows, self.w.select(0, number).transpose((1, 0))) + bias
+            projected = self.product(rows, self.w.select(0, number).transpose((1, 0))) + bias
             projected = projected.reshape((*x.shape[:2], bias.size)).move_axis(side_axis, 0)
             first = [state.select(side_axis, number) for state in states]
             y, *last = _over_time(cell, projected, first, lengths, self.backwards[number])
@@ -219,7 +223,7 @@ def lstm(
 
     def cell(side: _Direction, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
         (hidden, memory), (squash, propose, reveal) = states, side.activations
-        sums = build.matmul(hidden, side.recurrence) + projected  # the input, output and forget gates, then the cell
+        sums = layer.product(hidden, side.recurrence) + projected  # the input, output and forget gates, then the cell
 
         def opening(number: int, seen: Tensor) -> Tensor:
             level = layer.gate(sums, number)
@@ -241,9 +245,6 @@ def lstm(
 def quantized_lstm(
     x: Tensor, w: Tensor, r: Tensor, *rest: Any, input_forget: int = 0, node: Node
 ) -> tuple[Tensor, ...]:
-    """The weights stay compressed. onnxruntime rounds the activations to 8 bits too, by ranges that vary with its
-    number of threads; here they stay floats.
-    """
     *optional, w_scale, w_zero, r_scale, r_zero = rest
 
     def real(codes: Tensor, *parameters: Tensor) -> Tensor:
