@@ -73,6 +73,19 @@ def test_integer_convolutions_in_narrow_groups_are_exact(depth):
     agree(*single("ConvInteger", image, weights, np.uint8(9), constants=[1, 2], group=3, pads=[1] * 4), tolerance=0)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i1", "u1", "i4", "u4", "i8", "u8"])
+@pytest.mark.parametrize("largest", [0, 1])
+def test_sorting_is_stable_over_the_full_range(dtype, largest):
+    if dtype[0] == "f":
+        values = [-np.inf, -3e38, -1, -1e-42, -0.0, 0.0, 1e-42, 2, np.inf, np.nan, -np.nan]
+    else:
+        values = [np.iinfo(dtype).min, 0, 1, np.iinfo(dtype).max // 2 + 1, np.iinfo(dtype).max]
+    x = np.random.default_rng(0).choice(np.array(values, dtype), 60)
+    want = 59 - np.argsort(x[::-1], kind="stable")[::-1] if largest else np.argsort(x, kind="stable")
+    data, feeds = single("TopK", x, np.int64([57]), constants=[1], outputs=2, largest=largest)
+    assert_same(strida.load(data)(**feeds)[1], want[:57])
+
+
 def test_attention_over_several_blocks_of_keys():
     data = parse(
         """g (float[2, m, 20] q, float[2, n, 20] k, float[2, n, 13] v, float[m, n] mask) => (float[2, m, 13] y) {
@@ -164,9 +177,8 @@ def test_codes_of_every_width(dtype, span, depth, block, bytes_each, minima):
         want = x @ weights.reshape(depth, 190)
         assert_same(model(x), want.astype(np.float32), 0, 3e-6 * np.abs(want).max())
     for program in model._compiled.executor.programs():
-        assert sum(stored.size for stored in program.constants.values()) < 1.1 * (
-            bytes_each * codes.size + 9 * scales.size
-        )
+        stored = sum(block.size for block in program.constants.values())
+        assert stored < 1.1 * (bytes_each * codes.size + 9 * scales.size)
 
 
 @pytest.mark.parametrize("block", [0, 32])

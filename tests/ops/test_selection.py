@@ -17,6 +17,19 @@ def test_non_max_suppression(centred, count, limit, overlap, least):
     check(*single("NonMaxSuppression", *inputs, center_point_box=centred))
 
 
+def test_suppression_keeps_its_plans_as_the_counts_change():
+    def call(count):
+        rng = np.random.default_rng(count)
+        corners = rng.uniform(0, 20, (1, count, 2))
+        boxes = np.concatenate([corners, corners + rng.uniform(1, 6, corners.shape)], 2, dtype=np.float32)
+        return {"in0": boxes, "in1": rng.integers(-3, 9, (1, 4, count)).astype(np.float32)}  # with many ties
+
+    inputs = *call(300).values(), np.int64([70]), np.float32([0.25]), np.float32([-1])
+    model, _ = single("NonMaxSuppression", *inputs, constants=[2, 3, 4], open_sizes=True)
+    last = check(model, call(300), call(75), call(1000)).last_run
+    assert (last.resize, last.host_steps) == ("resized", 0)
+
+
 @pytest.mark.parametrize("ordered", [0, 1])
 @pytest.mark.parametrize("axis", [{}, {"axis": 0}, {"axis": -1}])
 @pytest.mark.parametrize("text", [False, True])

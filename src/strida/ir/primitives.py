@@ -60,6 +60,21 @@ class Sort(Buffer):
 
 
 @dataclass(eq=False, repr=False)
+class Suppress(Buffer):
+    """Non-maximum suppression: the number of survivors, then their flat positions among the scores, and then nothing
+    that may be read.
+
+    The operands are float32 scores [batch, classes, boxes], which of those are eligible, corners [batch, boxes, 4] as
+    (top, left, bottom, right), and the overlap above which a box suppresses a worse one of its class. An equal share
+    of the buffer is the most that a class may keep.
+    """
+
+    @property
+    def limit(self) -> Size:
+        return (self.size - 1) // product(self.operands[0].shape[:2])
+
+
+@dataclass(eq=False, repr=False)
 class Scatter(Buffer):
     """A copy of `base` in which, one by one, each element at `offsets` is replaced by or combined with its update.
 

@@ -16,10 +16,10 @@ from strida.ir.tensor import Buffer, Tensor
 class NeedsValue(Exception):
     """A size depends on data. The plan ends before this node, and the next one reads the value from its inputs.
 
-    `measured` is a tensor of the operator's own making that the plan must compute before it ends.
+    `measured` are tensors of the operator's own making that the plan must compute before it ends.
     """
 
-    def __init__(self, measured: Tensor | None = None) -> None:
+    def __init__(self, *measured: Tensor) -> None:
         self.measured = measured
 
 

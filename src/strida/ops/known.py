@@ -57,12 +57,17 @@ def known_bool(x: Tensor) -> bool:
 
 def measure(count: Tensor) -> Size:
     """An integer scalar that the operator itself computes from data, such as a number of matches, as a size."""
+    return measure_beside(count)[0]
+
+
+def measure_beside(count: Tensor, *results: Tensor) -> tuple[Size, list[Tensor]]:
+    """`measure`, and `results` as the plan that measured left them, so that they are not computed again."""
     if count.is_constant:
-        return known_size(count)
-    context = current()
-    if not context.measurements:
-        raise NeedsValue(count)
-    return known_size(context.measurements.pop(0))
+        return known_size(count), list(results)
+    measurements = current().measurements
+    if not measurements:
+        raise NeedsValue(count, *results)
+    return known_size(measurements.pop(0)), [measurements.pop(0) for _ in results]
 
 
 def _only(items: Sequence[Size]) -> Size:

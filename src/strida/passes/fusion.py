@@ -92,9 +92,9 @@ class _Fuser:
                 self.alone(buffer)
                 self.start(buffer, buffer.operands[0], buffer.tensor)
                 self.in_memory.update(x.buffer for x in buffer.operands[1:])
-            case p.Scan() | p.Sort():
+            case p.Scan() | p.Sort() | p.Suppress():
                 self.alone(buffer)
-                self.in_memory.add(buffer.operands[0].buffer)
+                self.in_memory.update(x.buffer for x in buffer.operands)
             case Anchor():  # it picks its epilogue once all the clusters are complete
                 self.in_memory.update(x.buffer for x in buffer.operands)
             case p.Branch():

@@ -20,6 +20,7 @@ from strida.ir.sizes import Size, evaluate
 from strida.ir.tensor import Buffer, Constant, Iota, Map, Scope, Tensor
 from strida.limits import PHYSICAL_MEMORY
 from strida.reference.elementwise import FUNCTIONS, cast
+from strida.reference.suppression import survivors
 
 _COMBINE: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -165,6 +166,9 @@ class Evaluator:
                 return np.argsort(x, kind="stable")[..., : shape[-1]]
             case p.Sort():
                 return (x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable"))[..., ::-1][..., : shape[-1]]
+            case p.Suppress():
+                kept = survivors(x, args[1], args[2], args[3], self.size(buffer.limit))
+                return np.pad([len(kept), *kept], (0, shape[0] - 1 - len(kept)))
             case p.Scatter():
                 result = x.flatten()
                 if buffer.op:

@@ -57,9 +57,9 @@ class Planner:
                 end, then_host = Position(index), True
                 break
             except NeedsValue as need:
-                end, then_host = here, need.measured is None and not made
-                if need.measured is not None:
-                    outputs[here.measurement], end = need.measured, Position(index, here.measured + 1)
+                end, then_host = here, not need.measured and not made
+                for x in need.measured:
+                    outputs[end.measurement], end = x, Position(index, end.measured + 1)
                 break
             made += filter(None, nodes[index].outputs)
             self._check_ranks(index)

@@ -6,7 +6,18 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from strida import passes
-from strida.backends.cpu import amx, amx_attention, amx_gemm, attention, gemm, loops, sequential, stencil, winograd
+from strida.backends.cpu import (
+    amx,
+    amx_attention,
+    amx_gemm,
+    attention,
+    gemm,
+    loops,
+    ranking,
+    sequential,
+    stencil,
+    winograd,
+)
 from strida.backends.cpu.assembler import assemble
 from strida.backends.cpu.assembly import Assembly
 from strida.backends.cpu.kernel import Call, Kernel
@@ -15,7 +26,7 @@ from strida.backends.cpu.target import Target
 from strida.backends.dataflow import describe_groups
 from strida.backends.interface import StepInfo
 from strida.ir.dtypes import Array
-from strida.ir.primitives import Input, Scan, Scatter, Sort
+from strida.ir.primitives import Input, Scan, Scatter, Sort, Suppress
 from strida.ir.tensor import IOTA, Buffer, Tensor, attributes
 from strida.kernel.llvm import Function, emit
 from strida.passes.attention import recognise
@@ -35,7 +46,8 @@ _TEMPLATES: dict[type, Callable[[Kernel, Group], str]] = {
     amx_gemm.AmxGemm: amx_gemm.gemm,
     amx_attention.AmxAttention: amx_attention.attention,
     Scan: sequential.scan,
-    Sort: sequential.sort,
+    Sort: ranking.sort,
+    Suppress: ranking.suppress,
     Scatter: sequential.scatter,
 }
 

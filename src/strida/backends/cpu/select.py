@@ -26,7 +26,7 @@ from strida.backends.operands import (
 from strida.errors import UnsupportedError
 from strida.ir import build
 from strida.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT8, INT32, UINT8
-from strida.ir.primitives import Conv, MatMul, Pool, Scan, Scatter, Sort, Window
+from strida.ir.primitives import Conv, MatMul, Pool, Scan, Scatter, Sort, Suppress, Window
 from strida.ir.sizes import Size, hint, product
 from strida.ir.tensor import Buffer, Tensor
 from strida.passes.attention import Attention
@@ -45,7 +45,7 @@ def select(results: Sequence[Tensor], target: Target) -> list[Tensor]:
     def rule(op: Buffer) -> Tensor | None:
         if op.constant:
             return None
-        if isinstance(op, MatMul | Conv | Pool | Attention | Scan | Sort | Scatter):
+        if isinstance(op, MatMul | Conv | Pool | Attention | Scan | Sort | Suppress | Scatter):
             op.operands = tuple(map(in_memory, op.operands))
         match op:
             case MatMul():

@@ -1,4 +1,4 @@
-"""The primitives whose elements depend on each other: scan, sort and scatter. They are scalar code."""
+"""The primitives whose elements depend on each other: scan and scatter. They are scalar code."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 from strida.backends.cpu.kernel import Kernel
 from strida.ir.build import identity_of
-from strida.ir.primitives import Scan, Scatter, Sort
+from strida.ir.primitives import Scan, Scatter
 from strida.ir.tensor import Buffer
 from strida.kernel import elementwise
 from strida.kernel.ir import I64, Index, Value
 from strida.passes.schedule import Group
 
 
-def _rows(k: Kernel, op: Buffer) -> Iterator[tuple[Value, Value]]:
+def each_row(k: Kernel, op: Buffer) -> Iterator[tuple[Value, Value]]:
     """One task for each row; gives where it starts in the operand and in the result."""
     source = op.operands[0]
     for outer, first, last in k.tasks(*source.shape[:-1] or [1]):
@@ -25,52 +25,13 @@ def _rows(k: Kernel, op: Buffer) -> Iterator[tuple[Value, Value]]:
 def scan(k: Kernel, group: Group) -> str:
     op = group.anchor
     assert isinstance(op, Scan)
-    for source, result in _rows(k, op):
+    for source, result in each_row(k, op):
         total = k.variable(identity_of(op.op, op.dtype), elementwise.value_type(op.dtype))
         for index in k.range(0, k.size(op.shape[-1])):
             value = (source + index * k.size(op.operands[0].region.strides[-1])).load()
             total.store(elementwise.combine(op.op, total.load(), elementwise.from_stored(value, op.dtype)))
             (result + index).store(elementwise.to_stored(total.load()))
     return "scan"
-
-
-def sort(k: Kernel, group: Group) -> str:
-    """Keeps the best indices so far in a heap with the worst on top, then pops them into place."""
-    op = group.anchor
-    assert isinstance(op, Sort)
-    length, stride = map(k.size, op.operands[0].region.axes[-1])
-    count = k.value(k.size(op.shape[-1]))
-    for source, heap in _rows(k, op):
-
-        def precedes(i: Value, j: Value, source: Value = source) -> Value:
-            a, b = (source + i * stride).load(), (source + j * stride).load()
-            low, high = (b, a) if op.descending else (a, b)
-            tied = a.eq(b) | (a.ne(a) & b.ne(b))
-            return k.select(tied, i < j, (low < high) | high.ne(high))
-
-        def sink(index: Value, start: Index, size: Value, heap: Value = heap) -> None:
-            """Puts `index` at `start`, or below it if it precedes what is there."""
-            hole = k.variable(start)
-            with k.repeat():
-                first = hole.load() * 2 + 1
-                k.leave_if(first >= size)
-                second = k.min(first + 1, size - 1)
-                child = k.select(precedes((heap + first).load(), (heap + second).load()), second, first)
-                k.leave_if(~precedes(index, (heap + child).load()))
-                (heap + hole.load()).store((heap + child).load())
-                hole.store(child)
-            (heap + hole.load()).store(index)
-
-        for done in k.range(0, count):
-            sink(count - 1 - done, count - 1 - done, count)
-        for index in k.range(count, length):
-            with k.when(precedes(index, heap.load())):
-                sink(index, 0, count)
-        for done in k.range(1, count):
-            last = (heap + (count - done)).load()
-            (heap + (count - done)).store(heap.load())
-            sink(last, 0, count - done)
-    return "sort"
 
 
 def scatter(k: Kernel, group: Group) -> str:

@@ -22,7 +22,7 @@ from strida.backends.weights import ConstantStore, digests_of
 from strida.errors import LimitError
 from strida.ir.dtypes import FLOAT64, Array, is_integer, named
 from strida.ir.guards import at_most
-from strida.ir.primitives import Input, Loop, Scatter, Sort
+from strida.ir.primitives import Input, Loop, Scatter, Sort, Suppress
 from strida.ir.sizes import Size, hint
 from strida.ir.tensor import Buffer, Map, Tensor
 from strida.passes.memory import plan_arena
@@ -51,7 +51,9 @@ class GpuBackend:
             return False
         if isinstance(buffer, Scatter):
             return buffer.op is None or buffer.dtype.itemsize == 4
-        return not isinstance(buffer, Sort) or at_most(buffer.operands[0].shape[-1], LONGEST_SORT)
+        if isinstance(buffer, Sort):
+            return at_most(buffer.operands[0].shape[-1], LONGEST_SORT)
+        return not isinstance(buffer, Suppress)
 
     def compile(self, inputs: Sequence[Input], outputs: Sequence[Tensor], run: Run) -> GpuProgram:
         device = self.device

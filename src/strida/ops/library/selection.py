@@ -1,60 +1,51 @@
-"""Operators that pick a subset of their input one element after another, and so run on the host."""
+"""Operators that pick a subset of their input one element after another."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from strida.errors import ModelError
-from strida.ir.dtypes import INT64, STRING, Array
-from strida.ops.registry import host_operator
+from strida.ir import build, guards
+from strida.ir.dtypes import BOOL, FLOAT32, INT64, STRING, Array
+from strida.ir.primitives import Suppress
+from strida.ir.tensor import Tensor, apply, as_tensor, empty
+from strida.ops.known import known_size, measure_beside
+from strida.ops.registry import host_operator, operator
 
 
-@host_operator("NonMaxSuppression")
+@operator("NonMaxSuppression")
 def non_max_suppression(
-    boxes: Array,
-    scores: Array,
-    max_output_boxes_per_class: Array | None = None,
-    iou_threshold: Array | None = None,
-    score_threshold: Array | None = None,
+    boxes: Tensor,
+    scores: Tensor,
+    max_output_boxes_per_class: Tensor | None = None,
+    iou_threshold: Tensor | None = None,
+    score_threshold: Tensor | None = None,
     *,
     center_point_box: int = 0,
-) -> Array:
-    if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
+) -> Tensor:
+    if (scores.rank, boxes.rank) != (3, 3) or not all(map(guards.equal, boxes.shape, (*scores.shape[::2], 4))):
         raise ModelError(
             f"needs boxes [batch, boxes, 4] and scores [batch, classes, boxes], "
             f"not {list(boxes.shape)} and {list(scores.shape)}"
         )
-    limit = 0 if max_output_boxes_per_class is None else max_output_boxes_per_class.item()
-    overlap = 0.0 if iou_threshold is None else iou_threshold.item()
-    first, second = boxes[..., :2], boxes[..., 2:]
+    batch, classes, count = scores.shape
+    limit = 0 if max_output_boxes_per_class is None else known_size(max_output_boxes_per_class)
+    if scores.is_empty or guards.less(limit, 1):
+        return empty((0, 3), INT64)
+    boxes, scores = boxes.cast(FLOAT32), scores.cast(FLOAT32)
+    overlap = as_tensor(iou_threshold if iou_threshold is not None else 0, FLOAT32).cast(FLOAT32).reshape(())
+    eligible = build.full(scores.shape, 1, BOOL)
+    if score_threshold is not None:
+        eligible = scores > score_threshold.cast(FLOAT32).reshape(())
+    first, second = boxes.slice(2, 0, 2), boxes.slice(2, 2, 2)
     if center_point_box:
         first, second = first - second / 2, first + second / 2
-    corners = np.concatenate([np.minimum(first, second), np.maximum(first, second)], -1)
-    eligible = np.ones(scores.shape, bool) if score_threshold is None else scores > score_threshold.item()
-    rows = []
-    for batch, label in np.argwhere(eligible.any(-1)):
-        candidates = np.flatnonzero(eligible[batch, label])
-        ranked = candidates[np.argsort(-scores[batch, label, candidates], kind="stable")]
-        rows += [(batch, label, box) for box in ranked[_survivors(corners[batch, ranked], overlap, limit)]]
-    return np.array(rows, INT64).reshape(-1, 3)
-
-
-def _survivors(corners: Array, overlap: float, limit: int) -> list[int]:
-    """Which of the boxes, given best first, stay. Each one that does is compared with all later ones at once."""
-    top, left, bottom, right = np.ascontiguousarray(corners.T)
-    kept: list[int] = []
-    alive, best = np.ones(len(corners), bool), 0
-    with np.errstate(all="ignore"):  # boxes without area give NaN, which suppresses nothing
-        areas = (bottom - top) * (right - left)
-        while len(kept) < limit and alive[best]:
-            kept.append(best)
-            height = np.minimum(bottom[best:], bottom[best]) - np.maximum(top[best:], top[best])
-            width = np.minimum(right[best:], right[best]) - np.maximum(left[best:], left[best])
-            shared = np.maximum(height, 0) * np.maximum(width, 0)
-            alive[best:] &= ~(shared / (areas[best:] + areas[best] - shared) > overlap)
-            alive[best] = False
-            best += int(alive[best:].argmax())
-    return kept
+    corners = build.concat([apply("min", first, second), apply("max", first, second)], 2)
+    room = batch * classes * guards.smaller(limit, count)
+    found = Suppress(INT64, (1 + room,), (scores, eligible, corners, overlap)).tensor
+    total, (found,) = measure_beside(found.select(0, 0), found)
+    flat = found.slice(0, 1, total).unsqueeze(1)
+    return build.concat([flat / (classes * count), apply("rem", flat / count, classes), apply("rem", flat, count)], 1)
 
 
 @host_operator("Unique")
