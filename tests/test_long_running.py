@@ -92,6 +92,27 @@ os._exit(0)
 """)
 
 
+def test_a_child_compiles_after_a_fork_while_another_thread_is_in_llvm():
+    run("""
+import signal, warnings
+import llvmlite.binding as llvm
+warnings.simplefilter("ignore", DeprecationWarning)
+model, inside = network(), threading.Event()
+model(ones())
+def linger():
+    if not inside.is_set():
+        inside.set()
+        time.sleep(0.2)
+llvm.ffi.register_lock_callback(linger, lambda: None)
+threading.Thread(target=llvm.create_context).start()
+inside.wait()
+if (child := os.fork()) == 0:
+    signal.alarm(10)
+    os._exit(not np.allclose(network(7)(ones()), 1 / 7))
+assert os.waitpid(child, 0)[1] == 0
+""")
+
+
 def test_the_interpreter_exits_with_a_run_in_flight():
     run("""
 x, weights = E.input("x", (256, 256)), np.eye(256, dtype=np.float32)

@@ -15,6 +15,7 @@ from strida.ir.dtypes import Array
 from strida.ir.primitives import Branch, Input, Loop, in_order
 from strida.ir.sizes import evaluate, total
 from strida.ir.tensor import Buffer, Tensor
+from strida.lazy import lazy
 from strida.reference import Evaluator
 
 
@@ -45,7 +46,7 @@ class ReferenceProgram:
     def steps(self) -> list[StepInfo]:
         return list(self._steps.values())
 
-    @functools.cached_property
+    @lazy
     def _steps(self) -> dict[Buffer, StepInfo]:
         """Without branches and loops, whose time is that of the steps inside them."""
         buffers = [buffer for buffer in self.buffers() if not isinstance(buffer, Branch | Loop)]

@@ -14,6 +14,7 @@ from strida.errors import ModelError, UnsupportedError
 from strida.ir.dtypes import FLOAT32, is_half
 from strida.ir.graph import Node
 from strida.ir.tensor import Tensor
+from strida.lazy import lazy
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -31,7 +32,7 @@ class Operator:
     random: bool = False
     ignored: tuple[str, ...] = ()
 
-    @functools.cached_property
+    @lazy
     def parameters(self) -> frozenset[str]:
         return frozenset(inspect.signature(self.function).parameters)
 

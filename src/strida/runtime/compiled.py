@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ from strida.backends.placement import PlacedBackend
 from strida.formats.files import ModelFile
 from strida.ir.dtypes import Array
 from strida.ir.graph import Graph
+from strida.lazy import lazy
 from strida.runtime import cache
 from strida.runtime.locks import Lock
 from strida.runtime.plan import Position
@@ -74,7 +74,7 @@ class Compiled:
 
         return prepared(graph, self._outputs)
 
-    @functools.cached_property
+    @lazy
     def executor(self) -> Executor:
         from strida.runtime.executor import Executor
 
@@ -82,7 +82,7 @@ class Compiled:
         executor.segments[Position(0)] = self.first
         return executor
 
-    @functools.cached_property
+    @lazy
     def tracing_executor(self) -> Executor:
         """Follows all control flow on the host, so that the plans of ordinary runs carry no tracing code."""
         from strida.runtime.executor import Executor

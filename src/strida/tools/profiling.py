@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import os
 import statistics
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 
 from strida.backends.interface import StepInfo
 from strida.ir.sizes import evaluate
+from strida.lazy import lazy
 from strida.runtime.model import Model
 from strida.tools.samples import make_inputs
 from strida.tools.timing import check_runs
@@ -62,7 +62,7 @@ class Profile:
     steps: list[Step]  # in the order in which they first ran, each with its median time
     timeline: list[Event]  # of the run whose length was the median
 
-    @functools.cached_property
+    @lazy
     def seconds(self) -> float:
         return sum(step.seconds for step in self.steps)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -18,8 +17,10 @@ from strida.kernel.llvm import Function, module
 
 _BATCH = 8  # functions in one object file; each object costs a dozen waits for the GIL
 
-_lock = threading.RLock()  # LLVM's objects are not made for threads, nor for a fork in the middle of a call
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+# LLVM is not made for threads, nor for a fork in the middle of a call. A lock of our own would miss llvmlite's
+# destructors, which run on any thread, and other users of the library, such as Numba.
+_lock = llvm.ffi.lib._lock
+os.register_at_fork(before=_lock.__enter__, after_in_parent=_lock.__exit__, after_in_child=_lock.__exit__)
 _numbers = itertools.count()
 _loaded: weakref.WeakValueDictionary[tuple[Target, str], Library] = weakref.WeakValueDictionary()
 

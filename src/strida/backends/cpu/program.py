@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import struct
 import time
@@ -22,6 +21,7 @@ from strida.backends.weights import aligned_bytes
 from strida.errors import index_error
 from strida.ir.dtypes import Array, DType
 from strida.ir.sizes import Shape, evaluate
+from strida.lazy import lazy
 
 _PATIENCE = 15_000_000  # nanoseconds
 _DATA_OFFSET = object.__basicsize__  # NumPy's C interface puts an array's data pointer right after the header
@@ -77,7 +77,7 @@ class CpuProgram:
         self.image[Register.DATA_OFFSET] = _DATA_OFFSET
         self.frames: list[Frame] = []  # that no run is using
 
-    @functools.cached_property
+    @lazy
     def steps(self) -> Sequence[StepInfo]:
         return self._describe()
 

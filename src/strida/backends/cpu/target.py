@@ -13,6 +13,7 @@ from typing import Literal
 import llvmlite.binding as llvm
 
 from strida.errors import DeviceError
+from strida.lazy import lazy
 
 # How integer products are summed: pairs of int16, or fours of bytes with unsigned or signed activations.
 IntegerDot = Literal["pairs", "unsigned fours", "signed fours"]
@@ -34,7 +35,7 @@ class Target:
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
 
-    @functools.cached_property
+    @lazy
     def vector_bytes(self) -> int:
         return 64 if {"avx512bw", "avx512vl"} <= self.features else 32 if "avx2" in self.features else 16
 

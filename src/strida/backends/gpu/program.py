@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +19,7 @@ from strida.ir.dtypes import Array, DType
 from strida.ir.primitives import Loop
 from strida.ir.sizes import Shape, Size, evaluate, varies_in_run
 from strida.ir.tensor import Buffer, Tensor
+from strida.lazy import lazy
 from strida.passes.schedule import Group, Step, storage_of
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class GpuProgram:
     def steps(self) -> list[StepInfo]:
         return [task.info for task in self.tasks.values()]
 
-    @functools.cached_property
+    @lazy
     def indexed(self) -> set[Size]:
         """The sizes that kernels hold in 32 bits."""
         counts = {x.buffer.size for group in self.tasks for x in group.tensors}
