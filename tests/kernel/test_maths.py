@@ -57,6 +57,7 @@ BOUNDS = {
     "log1p": (np.log1p, 4e-7, 0),
     "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 4e-7, 1e-38),
     "tanh": (np.tanh, 4e-7, 0),
+    "atan": (np.arctan, 3e-7, 0),
     "erf": (np.vectorize(math.erf), 5e-7, 2e-45),
     "gelu": (lambda x: np.where(x == -np.inf, 0, x / 2 * erfc(-x / math.sqrt(2))), 5e-7, 1e-6),
 }

@@ -29,6 +29,8 @@ _TANH = (1.0, -0.333329588, 0.133209422, -0.0526841469, 0.0164587628)
 _ERF = (1.12837899, -0.376115471, 0.112698495, -0.0262382682, 0.00404185196)
 # sin(pi * x) / x in powers of x^2, up to 1/2
 _SINE = (3.14159274, -5.16770983, 2.55006981, -0.598242044, 0.0775602609)
+# atan(x) / x in powers of x^2, up to tan(pi / 8): Taylor's series
+_ATAN = tuple((-1) ** n / (2 * n + 1) for n in range(9))
 # log2(erfc(x)) / x up to 4, and log2(erfc(x / sqrt(2))) / x up to 6
 _LOG_ERFC = (-1.6279186, -0.918257594, -0.149292111, 0.0301131848, -0.00294114742, -0.00017135439, 5.08299272e-05)
 _LOG_TAIL = (-1.15112674, -0.459002078, -0.0531220324, 0.00791533105, -0.000727616192, 2.95086993e-05)
@@ -136,6 +138,20 @@ def gelu(x: Value) -> Value:
     return k.fma(-size, tail, k.max(0.0, x))
 
 
+def angle(y: Value, x: Value) -> Value:
+    """Of the point (x, y), where neither is negative."""
+    k, steep = x.builder, y > x
+    slope = k.select(steep, x, y) / k.select(steep, y, x)
+    far = slope > math.tan(math.pi / 8)
+    rest = k.select(far, (slope - 1) / (slope + 1), slope)
+    angle = k.fma(rest, polynomial(rest * rest, _ATAN), k.select(far, k.value(math.pi / 4, F32), 0.0))
+    return k.select(steep, math.pi / 2 - angle, angle)
+
+
+def atan(x: Value) -> Value:
+    return x.builder.function("copysign", angle(_abs(x), x.builder.value(1.0, x.type)), x)
+
+
 def sine(x: Value, half_turns: float) -> Value:
     """Of `x` and that many half turns. Counting them in float64 leaves enough bits for the fraction."""
     turned, rounder = x.cast(F64) * (1 / math.pi), 1.5 * 2**52
@@ -147,7 +163,7 @@ def sine(x: Value, half_turns: float) -> Value:
 
 
 FUNCTIONS: dict[str, Callable[[Value], Value]] = {
-    function.__name__: function for function in (exp, expm1, log, log1p, sigmoid, tanh, erf, gelu)
+    function.__name__: function for function in (exp, expm1, log, log1p, sigmoid, tanh, erf, gelu, atan)
 }
 
 

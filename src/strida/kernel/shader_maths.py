@@ -15,7 +15,6 @@ from strida.kernel.ir import F32, I32, U32, Value
 
 _SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(5))  # sin(x) / x in x^2, up to pi / 4
 _COS = tuple((-1) ** n / math.factorial(2 * n) for n in range(6))
-_ATAN = tuple((-1) ** n / (2 * n + 1) for n in range(9))  # atan(x) / x in x^2, up to tan(pi / 8)
 _PER_TURN = (0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0x4F10E410)  # the words of 1 / (2 pi)
 _HUGE = 1e9  # from here on, x^2 + 1 is x^2, which would soon overflow
 
@@ -68,31 +67,17 @@ def is_finite(x: Value) -> Value:
     return (x.bitcast(U32) & 0x7FFFFFFF) < 0x7F800000
 
 
-def _angle(y: Value, x: Value) -> Value:
-    """Of the point (x, y), where neither is negative."""
-    k, steep = x.builder, y > x
-    slope = k.select(steep, x, y) / k.select(steep, y, x)
-    far = slope > math.tan(math.pi / 8)
-    rest = k.select(far, (slope - 1) / (slope + 1), slope)
-    angle = k.fma(rest, maths.polynomial(rest * rest, _ATAN), k.select(far, k.value(math.pi / 4, F32), 0.0))
-    return k.select(steep, math.pi / 2 - angle, angle)
-
-
 def _within_one(x: Value, result: Value) -> Value:
     return x.builder.select(x.ne(x) | (_abs(x) > 1), math.nan, result)
 
 
 def asin(x: Value) -> Value:
-    return _within_one(x, copysign(_angle(_abs(x), _sqrt(x.builder.fma(-x, x, 1.0))), x))
+    return _within_one(x, copysign(maths.angle(_abs(x), _sqrt(x.builder.fma(-x, x, 1.0))), x))
 
 
 def acos(x: Value) -> Value:
-    angle = _angle(_sqrt(x.builder.fma(-x, x, 1.0)), _abs(x))
+    angle = maths.angle(_sqrt(x.builder.fma(-x, x, 1.0)), _abs(x))
     return _within_one(x, x.builder.select(x < 0, math.pi - angle, angle))
-
-
-def atan(x: Value) -> Value:
-    return copysign(_angle(_abs(x), x.builder.value(1.0, x.type)), x)
 
 
 def _half_exp(x: Value) -> Value:
@@ -160,5 +145,5 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "rem": remainder,
     "cos": lambda x: _sine(x, 1),
     "tan": lambda x: sin(x) / _sine(x, 1),
-    **{function.__name__: function for function in (sin, asin, acos, atan, sinh, cosh, asinh, acosh, atanh)},
+    **{function.__name__: function for function in (sin, asin, acos, sinh, cosh, asinh, acosh, atanh)},
 }

@@ -9,11 +9,13 @@ from strida.errors import ModelError
 from strida.ir import build, guards
 from strida.ir.dtypes import FLOAT64
 from strida.ir.graph import Node
-from strida.ir.sizes import Size
+from strida.ir.sizes import Size, hint
 from strida.ir.tensor import Tensor, apply, as_tensor
 from strida.ops.known import known_int, known_size
 from strida.ops.library.casting import element_type
 from strida.ops.registry import operator
+
+_LONGEST_PRODUCT = 512  # points; a longer transform is split into two rounds of shorter ones
 
 
 def _cosine(steps: Tensor, period: Size) -> Tensor:
@@ -28,15 +30,42 @@ def _transform(x: Tensor, length: Size, inverse: bool, onesided: bool) -> Tensor
         raise ModelError(f"cannot transform {list(x.shape)} at the length {length}; the last size must be 1 or 2")
     half, to_real = length // 2 + 1, inverse and onesided
     points = guards.smaller(x.shape[-2], half if to_real else length)  # padding would only add zeros to the sums
-    shape = (points, parts, half if onesided and not inverse else length, 1 if to_real else 2)
+    count, x = half if onesided and not inverse else length, x.slice(-2, 0, points)
+    if hint(length) > _LONGEST_PRODUCT and (factor := _factor(guards.static(length))) > 1:
+        if to_real:
+            x = _with_mirror_images(x, build.coordinates(x.shape, -2), length)
+        padded = build.pad(x, [0] * x.rank, [*[0] * (x.rank - 2), length - points, 0])
+        return _in_two_rounds(padded, factor, inverse).slice(-2, 0, count).slice(-1, 0, 1 if to_real else 2)
+    shape = (points, parts, count, 1 if to_real else 2)
     point, part_in, frequency, part_out = (build.coordinates(shape, axis) for axis in range(4))
     # An imaginary part is a quarter of a turn away, so one cosine gives all four products of complex numbers.
     basis = _cosine(point * frequency * (-4 if inverse else 4) + (part_out - part_in) * length, 4 * length)
-    if to_real:  # most points also stand for their mirror image
-        basis = build.where(point.eq(0) | (point * 2).eq(length), basis, basis * 2)
+    if to_real:
+        basis = _with_mirror_images(basis, point, length)
     basis = (basis / length if inverse else basis).cast(x.dtype).reshape((points * parts, shape[2] * shape[3]))
-    rows = x.slice(-2, 0, points).reshape((*x.shape[:-2], points * parts))
-    return build.matmul(rows, basis).reshape((*x.shape[:-2], *shape[2:]))
+    return build.matmul(x.reshape((*x.shape[:-2], points * parts)), basis).reshape((*x.shape[:-2], *shape[2:]))
+
+
+def _with_mirror_images(x: Tensor, point: Tensor, length: Size) -> Tensor:
+    """In half a spectrum, most points stand for two."""
+    return build.where(point.eq(0) | (point * 2).eq(length), x, x * 2)
+
+
+def _factor(length: int) -> int:
+    return next(factor for factor in range(math.isqrt(length), 0, -1) if length % factor == 0)
+
+
+def _in_two_rounds(x: Tensor, rows: int, inverse: bool) -> Tensor:
+    """Cooley and Tukey's split: with the points as a matrix, transform the columns, turn them, then the rows."""
+    *batch, length, parts = x.shape
+    columns = guards.static(length) // rows
+    by_column = x.reshape((*batch, rows, columns, parts)).move_axis(-3, -2)
+    down = _transform(by_column, rows, inverse, False).move_axis(-3, -2)
+    row, column, part = (build.coordinates((rows, columns, 2), axis) for axis in range(3))
+    steps = row * column * (-4 if inverse else 4) + part * length
+    real, imaginary = (_cosine(steps - n * length, 4 * length).cast(x.dtype) for n in range(2))
+    turned = down.slice(-1, 0, 1) * real + down.slice(-1, 1, 1) * imaginary
+    return _transform(turned, columns, inverse, False).move_axis(-3, -2).reshape((*batch, length, 2))
 
 
 @operator("DFT", widen=True)
