@@ -26,6 +26,9 @@ X = random(2, 4, 7, 6)
     case("ConvTranspose", X, random(4, 1, 2, 3), strides=[3, 2], dilations=[2, 2]),
     case("ConvTranspose", X, random(4, 2, 3, 3), strides=[2, 2], auto_pad="SAME_UPPER"),
     case("ConvTranspose", random(1, 2, 1), random(2, 3, 4), strides=[2], output_shape=[3]),
+    # With many outputs, each phase is a convolution of its own.
+    case("ConvTranspose", X, random(4, 17, 3, 3), random(17), strides=[2, 2], pads=[1, 0, 2, 1], output_padding=[1, 0]),
+    case("ConvTranspose", random(1, 3, 5), random(3, 16, 3), strides=[4], dilations=[2], pads=[5, 0]),
 )
 def test_agrees_with_onnxruntime(op, inputs, options):
     check_case(op, inputs, options)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,12 +11,13 @@ from strida.errors import ModelError
 from strida.ir import build, guards
 from strida.ir.graph import Node
 from strida.ir.primitives import Window
-from strida.ir.sizes import Shape, Size, ceil_div, product
+from strida.ir.sizes import Shape, Size, ceil_div, hint, product
 from strida.ir.tensor import Tensor
 from strida.ops.registry import operator
 
 # `slide` reads these from the node.
 WINDOW_ATTRIBUTES = ("auto_pad", "ceil_mode", "dilations", "kernel_shape", "pads", "strides")
+_WIDE_PHASE, _MOST_PHASES = 16, 8  # the fewest channels, and the most phases, worth a convolution each
 
 
 class Slide(NamedTuple):
@@ -110,7 +113,11 @@ def conv_transpose(
     sizes = [ceil_div(sum(crop), stride) - skip for crop, stride, skip in zip(crops, strides, skipped, strict=True)]
     befores = tuple(tap - 1 - skip for tap, skip in zip(taps, skipped, strict=True))
     window = Window(taps, (1,) * rank, (1,) * rank, befores)
-    y = build.conv(x, weights, window, sizes, group)
+    spans = [(size - 1) * gap + 1 for size, gap in zip(map(guards.static, w.shape[2:]), dilations, strict=True)]
+    if group == 1 and hint(w.shape[1]) >= _WIDE_PHASE and _phases_differ(spans, strides):
+        y = _phase_by_phase(x, weights, window, sizes, spans, strides)
+    else:
+        y = build.conv(x, weights, window, sizes, group)
 
     batch, channels = x.shape[0], w.shape[1]
     y = y.reshape((batch, group, *strides, channels, *sizes))
@@ -120,6 +127,28 @@ def conv_transpose(
     for axis, (start, count) in enumerate(crops):
         y = y.slice(1 + axis, start - skipped[axis] * strides[axis], count)
     return (y if bias is None else y + bias).move_axis(-1, 1)
+
+
+def _phases_differ(spans: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether much of the one convolution's work would go on the zeros that fill up the shorter phases."""
+    filled = math.prod(span + -span % stride for span, stride in zip(spans, strides, strict=True))
+    few = math.prod(strides) <= _MOST_PHASES and all(map(int.__ge__, spans, strides))
+    return few and filled > 1.25 * math.prod(spans)
+
+
+def _phase_by_phase(
+    x: Tensor, weights: Tensor, window: Window, sizes: Sequence[Size], spans: Sequence[int], strides: Sequence[int]
+) -> Tensor:
+    """The same convolution, with each phase on its own and without its first tap where that is such a zero."""
+    parts, outputs = [], weights.shape[0] // math.prod(strides)
+    for number, phase in enumerate(itertools.product(*map(range, strides))):
+        own, kernel, before = weights.slice(0, number * outputs, outputs), [], []
+        for axis, taps in enumerate(window.kernel):
+            kernel.append(len(range(phase[axis], spans[axis], strides[axis])))
+            before.append(window.before[axis] - (taps - kernel[-1]))
+            own = own.slice(2 + axis, taps - kernel[-1], kernel[-1])
+        parts.append(build.conv(x, own, window._replace(kernel=tuple(kernel), before=tuple(before)), sizes))
+    return build.concat(parts, 1)
 
 
 def _phase_weights(w: Tensor, group: int, strides: Sequence[int], dilations: Sequence[int]) -> Tensor:
