@@ -50,6 +50,36 @@ def test_convolutions(kind, image, weights, attributes, open_sizes):
     assert kind in kinds(agree(data, feeds, *[larger] * open_sizes))
 
 
+@pytest.mark.parametrize(
+    ("image", "weights", "attributes"),
+    [
+        ((2, 11, 4, 5, 9), (11, 1, 3, 3, 3), {"pads": [1, 0, 1, 2, 1, 1], "strides": [1, 1, 2], "group": 11}),
+        ((1, 19, 70), (19, 1, 35), {"pads": [17, 3], "group": 19}),
+        ((2, 13, 9, 21), (1, 13, 3, 2), {"pads": [1] * 4, "dilations": [2, 1]}),
+        ((1, 10, 6, 7), (5, 2, 3, 3), {"group": 5}),
+    ],
+)
+def test_convolutions_with_one_output_to_a_group(image, weights, attributes):
+    agree(*single("Conv", random(*image), random(*weights), constants=[1], open_sizes=True, **attributes))
+    codes = (np.random.default_rng(0).integers(0, 256, shape, np.uint8) for shape in (image, weights))
+    agree(*single("ConvInteger", *codes, np.uint8(9), constants=[1, 2], **attributes), tolerance=0)
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize(
+    ("image", "attributes"),
+    [
+        ((2, 9, 12, 14), {"kernel_shape": [7, 5], "pads": [3, 0, 1, 2], "strides": [2, 1], "ceil_mode": 1}),
+        ((2, 1, 11, 37), {"kernel_shape": [3, 3], "pads": [1] * 4, "strides": [1, 2]}),
+        ((1, 2, 20, 45), {"kernel_shape": [5, 35], "dilations": [2, 1]}),
+        ((2, 5, 6, 7, 9), {"kernel_shape": [3, 2, 3], "pads": [1, 0, 1, 0, 1, 2], "strides": [2, 1, 2]}),
+    ],
+)
+def test_pools_that_are_large_deep_or_have_few_channels(op, image, attributes):
+    data, feeds = single(op, random(*image), open_sizes=True, **attributes)
+    agree(data, feeds, {"in0": random(*image[:2], *(size + 3 for size in image[2:]))})
+
+
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 131, 67), (7, 5, 3), (50, 8192, 33), (260, 64, 200)])
 @pytest.mark.parametrize("constants", [[1], []])
 def test_matrix_products(rows, depth, columns, constants):
@@ -100,6 +130,31 @@ def test_attention_over_several_blocks_of_keys():
     assert set(kinds(agree(data, call(37, 700), call(5, 3), call(64, 9)))) - {"transpose", "copy", "fill"} == {
         "attention"
     }
+
+
+@pytest.mark.parametrize("low", [-np.inf, np.finfo("f").min, -1e4])
+@pytest.mark.parametrize("formula", ["Add(s, mask)", "Where(seen, s, low)", "Mul(s, mask)"])
+def test_attention_skips_only_keys_that_cannot_count(low, formula):
+    data = parse(
+        f"""g (float[m, 8] q, float[8, n] k, float[n, 5] v, bool[m, n] seen) => (float[m, 5] y) {{
+            s = MatMul(q, k) mask = Where(seen, zero, low) masked = {formula} p = Softmax(masked) y = MatMul(p, v)
+        }}""",
+        zero=np.float32(0),
+        low=np.float32(low),
+    )
+    model, rng = strida.load(data), np.random.default_rng(0)
+    rows, keys = np.ogrid[:70, :600]
+    causal, padded, blind_rows = keys <= 8 * rows, (keys < 333) & (rows >= 0), (keys < 9) & (rows % 50 != 3)
+    # Small whole numbers make the scores exact, so a row without any key has one right answer.
+    q, k = (rng.integers(-1, 2, shape).astype(np.float32) for shape in ((70, 8), (8, 600)))
+    for seen in causal, padded, blind_rows, np.zeros_like(causal):
+        with np.errstate(all="ignore"):
+            s, mask = q @ k, np.where(seen, 0, low).astype(np.float32)
+            masked = {"Add": s + mask, "Whe": np.where(seen, s, mask), "Mul": s * mask}[formula[:3]]
+            weights = np.exp(masked - masked.max(1, keepdims=True))
+            want = weights / weights.sum(1, keepdims=True) @ random(600, 5)
+        assert_same(model(q, k, random(600, 5), seen), want)
+    assert "attention" in kinds(model)
 
 
 @pytest.mark.parametrize("height", ["96", "h"])

@@ -30,6 +30,18 @@ class Attention(Buffer):
         return product(q.shape[:-1]) * k.shape[-1] * (2 * (q.shape[-1] + v.shape[-1]) + 5)
 
 
+def only_shifts(score: Sequence[Term]) -> bool:
+    """Whether the formula scales the product, caps it, adds to it or replaces it, and so cannot undo a mask."""
+    follows: list[bool] = []  # whether each term depends on the product
+    for term in score:
+        args = [follows[arg] for arg in term.args]
+        gentle = term.op in ("add", "sub", "copy", "tanh", "where") or (term.op == "mul" and not all(args))
+        if any(args) and not (gentle or (term.op == "div" and not args[1])):
+            return False
+        follows.append(any(args) or term.op == "anchor")
+    return True
+
+
 def recognise(results: Sequence[Tensor], fits: Callable[[Attention], bool] = lambda op: True) -> list[Tensor]:
     """`fits` says whether the back end has a kernel for it."""
     return rewrite(results, lambda buffer: op.tensor if (op := _attention(buffer)) and fits(op) else None)

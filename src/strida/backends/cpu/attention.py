@@ -6,6 +6,7 @@ register tile read keys and values where they lie, and needs no sums across lane
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,16 +15,17 @@ from strida.backends.cpu.kernel import Kernel
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.tile import Tile
 from strida.backends.operands import contiguous_rows
-from strida.backends.point import Epilogue, Point
+from strida.backends.point import Epilogue, Point, fold_lanes
 from strida.ir.sizes import Size, ceil_div, product
 from strida.ir.tensor import Tensor
 from strida.kernel import maths
 from strida.kernel.ir import F32, Index, Value
-from strida.passes.attention import Attention
+from strida.passes.attention import Attention, only_shifts
 from strida.passes.formula import Formula, Term
 from strida.passes.schedule import Anchor, Group
 
 _SCORE_BYTES = 16 << 10  # of one block; half of a first-level cache
+_MASKED = -1e30  # masks add -inf or the lowest float, and no real score comes near this
 
 
 @dataclass(eq=False, repr=False)
@@ -83,11 +85,30 @@ class _Attention:
                 peak, total = (k.variable(value, F32.wide(width)) for value in (float(np.finfo("f").min), 0.0))
                 for column in k.range(0, k.size(self.size)):
                     (self.result + column * width).store(k.value(0.0, F32.wide(width)))
-                for key in k.range(0, k.size(self.keys), self.block):
-                    count = k.min(k.size(self.keys) - key, self.block)
+                for key, count in self.blocks(at, peak):
                     self.multiply_keys(keys, key, count)
                     self.add_values(values, key, count, self.softmax(at, key, count, peak, total))
                 self.finish(batch, start, total.load())
+
+    def blocks(self, at: Point, peak: Value) -> Iterator[tuple[Value, Value]]:
+        """Loops over the keys. Those at the end that are masked for all these queries, as by padding or a causal mask,
+        would get weights of 0. They count only for a query that sees no key at all.
+        """
+        k, keys = self.k, self.k.size(self.keys)
+        first, end = k.variable(0), k.variable(keys)
+        if only_shifts(self.op.score) and any(x.region.strides[-1] != 0 for x in self.op.operands[3:]):
+            with k.repeat():
+                k.leave_if(end.load().eq(0))
+                shift = at.moved({len(self.batch) + 1: end.load() - 1}).result(k.value(0.0, F32.wide(self.width)))
+                k.leave_if(fold_lanes("max", ~(shift < _MASKED)))
+                end.store(end.load() - 1)
+        with k.repeat():
+            with k.when(first.load() >= end.load()):
+                k.leave_if(end.load().eq(keys) | fold_lanes("min", peak.load() > _MASKED / 2))
+                end.store(keys)
+            count = k.min(end.load() - first.load(), self.block)
+            yield first.load(), count
+            first.store(first.load() + count)
 
     def fill_table(self, first: Value, stride: Size, count: Index) -> None:
         for row in range(self.tile.rows):

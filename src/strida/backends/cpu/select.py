@@ -10,23 +10,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from strida.backends.cpu import amx_attention, attention, products, winograd
-from strida.backends.cpu.stencil import Stencil
+from strida.backends.cpu import amx_attention, attention, products, sliding, winograd
 from strida.backends.cpu.target import Target
 from strida.backends.cpu.tile import Product, Tile
 from strida.backends.operands import (
-    channel_per_output,
-    contiguous_rows,
     in_memory,
-    padded_for,
     product_as_reduction,
-    windows,
-    with_spatial_axes,
 )
 from strida.errors import UnsupportedError
-from strida.ir import build
-from strida.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT8, INT32, UINT8
-from strida.ir.primitives import Conv, MatMul, Pool, Scan, Scatter, Sort, Suppress, Window
+from strida.ir.dtypes import FLOAT32, FLOAT64, INT8, UINT8
+from strida.ir.primitives import Conv, MatMul, Pool, Scan, Scatter, Sort, Suppress
 from strida.ir.sizes import Size, hint, product
 from strida.ir.tensor import Buffer, Tensor
 from strida.passes.attention import Attention
@@ -34,7 +27,6 @@ from strida.passes.contractions import is_compressed
 from strida.passes.rewrite import rewrite
 from strida.reference import value_of
 
-_LARGEST_STENCIL = 32  # taps in a row
 _FEWEST_COLUMNS = 8  # with fewer, bfloat16 gains nothing
 _DEPTH_STEP = 16  # slices of the channels begin on a cache line
 
@@ -53,7 +45,7 @@ def select(results: Sequence[Tensor], target: Target) -> list[Tensor]:
             case Conv():
                 return _conv(op, target)
             case Pool():
-                return _pool(op)
+                return sliding.pool(op)
             case Attention():
                 return amx_attention.on_matrix_unit(op) if read_as_bfloat16(op, target) else attention.tiled(op, target)
         return None
@@ -83,7 +75,7 @@ def read_as_bfloat16(op: Buffer, target: Target) -> Sequence[Tensor]:
         return ()
     if isinstance(op, Attention):
         return op.operands[:3] if target.has_matrix_unit and amx_attention.fits(op) else ()
-    if not isinstance(op, MatMul | Conv) or (isinstance(op, Conv) and _has_narrow_groups(op, target)):
+    if not isinstance(op, MatMul | Conv) or (isinstance(op, Conv) and sliding.is_narrow(op, target)):
         return ()
     weights, columns = op.operands[1], op.shape[-1] // (op.groups if isinstance(op, Conv) else 1)
     plain = weights.unbroadcast().is_constant and not is_compressed(weights) and isinstance(weights.shape[-2], int)
@@ -110,24 +102,16 @@ def _matmul(op: MatMul, target: Target) -> Tensor:
 
 
 def _conv(op: Conv, target: Target) -> Tensor:
-    image, weights, fill = op.operands
-    if _has_narrow_groups(op, target):
-        image = channel_per_output(op) if weights.shape[-2] == 1 else image
-        return _stencil(op, "dot", image, fill, (weights.cast(INT32) & 0xFFFF if op.dtype == INT32 else weights).copy())
+    weights = op.operands[1]
+    if sliding.is_narrow(op, target):
+        return sliding.convolve(op, target)
     tile = _tile(op, op.shape[-1] // op.groups, target)
     if tile is None:
-        raise UnsupportedError(f"{op.origin}: convolution of {image.dtype} is not supported")
+        raise UnsupportedError(f"{op.origin}: convolution of {op.operands[0].dtype} is not supported")
     patch = winograd.cheapest_patch(op, tile) if weights.is_constant and not is_compressed(weights) else None
     if patch:
         return winograd.convolve(op, tile, patch)
     return _summed([products.convolve(part, tile) for part in _split_depth(op, tile)])
-
-
-def _has_narrow_groups(op: Conv, target: Target) -> bool:
-    """Whether a group is too narrow for a register tile, and its inputs lie in the same vector as its outputs."""
-    depth, outputs = map(hint, op.operands[1].shape[-2:])
-    aligned = depth == 1 or (depth * op.groups == outputs and target.lanes % depth == 0)
-    return op.groups > 1 and aligned and _fits_stencil(op.window)
 
 
 def _split_depth(op: Contraction, tile: Tile) -> list[Contraction]:
@@ -154,22 +138,3 @@ def _split_depth(op: Contraction, tile: Tile) -> list[Contraction]:
 
 def _summed(parts: Sequence[Tensor]) -> Tensor:
     return sum(parts[1:], parts[0])
-
-
-def _pool(op: Pool) -> Tensor:
-    image, sizes = op.operands[0], op.shape[1:-1]
-    fill = build.full((), build.identity_of(op.op, op.dtype), op.dtype)
-    if _fits_stencil(op.window) and op.dtype != BOOL:
-        return _stencil(op, op.op, image, fill)
-    spread = windows(padded_for(image, op.window, sizes, fill), op.window, sizes)
-    return build.reduce(op.op, spread, range(1 + len(sizes), spread.rank - 1), keep=False)
-
-
-def _fits_stencil(window: Window) -> bool:
-    return len(window.kernel) <= 2 and max(window.kernel) <= _LARGEST_STENCIL
-
-
-def _stencil(op: Conv | Pool, kind: str, image: Tensor, fill: Tensor, *weights: Tensor) -> Tensor:
-    image, window, shape = with_spatial_axes(2, image, op.window, op.shape)
-    operands = (contiguous_rows(image), fill.broadcast(shape[-1:]).copy(), *weights)
-    return Stencil(op.dtype, shape, operands, op.flops, kind, window).tensor
