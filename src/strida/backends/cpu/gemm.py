@@ -17,7 +17,7 @@ from strida.backends.cpu.unpacking import Unpacker
 from strida.backends.point import Epilogue
 from strida.ir.primitives import Window
 from strida.ir.sizes import Shape, Size, ceil_div, hint, product, round_up
-from strida.kernel.ir import Index, Value
+from strida.kernel.ir import BOOL, I64, Index, Value
 from strida.passes.codes import Coding
 from strida.passes.formula import Formula, Term
 from strida.passes.schedule import Anchor, Group
@@ -67,7 +67,9 @@ class GemmWriter:
         self.prefetches = op.unpack is None and self.weight_bytes > _SMALL_WEIGHTS and not low
         self.spills = hint(op.size) * 4 > k.target.cache_bytes // 2  # the result is unlikely to be in the cache
         self.block = self.rows_per_block()
-        self.table = k.scratch(self.tile.word.pointer, self.block * self.taps)
+        # LLVM takes vectors of other widths apart. The spare lanes land on slots that are filled later, or unused.
+        self.table_lanes = 1 << (self.tile.rows - 1).bit_length()
+        self.table = k.scratch(self.tile.word.pointer, self.block * self.taps + self.table_lanes)
         self.sums = k.array(self.tile.word, self.tile.rows * self.tile.columns)
         self.one_row = self.count == 1 and self.taps == 1
         self.decoder = Decoder(k, op.tile, op.unpack, op.operands[2:]) if isinstance(op.unpack, Coding) else None
@@ -185,46 +187,59 @@ class GemmWriter:
         return panel
 
     def fill_table(self, batch: Sequence[Index], first: Index, rows: Value) -> None:
-        """[tiles][taps][tile.rows]. The last tile repeats the last row."""
-        k, op, tile = self.k, self.op, self.tile
-        strides = self.left.region.strides[len(op.batch) :]
+        """[tiles][taps][tile.rows]. The last tile repeats the last row. A tap's addresses are made as one vector."""
+        k, op, height, lanes = self.k, self.op, self.tile.rows, self.table_lanes
+        strides, itemsize = self.left.region.strides[len(op.batch) :], self.left.dtype.itemsize
         origin = k.address(self.left) + k.offset(batch, self.left.region.strides[: len(op.batch)])
         counters = [k.variable(index) for index in k.unravel(first, op.rows)]
-        for start in k.range(0, rows, tile.rows):
-            for row in k.range(0, tile.rows):
-                indices: list[Index] = [counter.load() for counter in counters]
-                slot = k.variable(self.table + start * k.size(self.taps) + row)
-                if op.window:
-                    pointers = self.window_taps(origin + k.offset(indices[:1], strides[:1]), indices[1:], 0, None)
-                else:
-                    pointers = self.plain_taps(origin + k.offset(indices, strides[: len(indices)]), 0)
-                for pointer in pointers:
-                    slot.load().store(pointer.cast(tile.word.pointer))
-                    slot.store(slot.load() + tile.rows)
+        pixels = [k.array(I64, lanes) for _ in (op.rows[1:] if op.window else ())]
+        for start in k.range(0, rows, height):
+            slots = (self.table + start * k.size(self.taps)).cast(I64.pointer)
+            for row in k.range(0, height):
+                indices = [counter.load() for counter in counters]
+                outer = len(indices) - len(pixels)
+                (slots + row).store((origin + k.offset(indices[:outer], strides[:outer])).cast(I64))
+                for coordinates, index in zip(pixels, indices[outer:], strict=True):
+                    (coordinates + row).store(index)
                 with k.when(start + row + 1 < rows):
                     _increment(k, counters, op.rows)
+            if op.window:
+                taps = self.window_taps(slots.load(lanes), [each.load(lanes) for each in pixels], itemsize)
+            elif self.taps != 1:
+                taps = self.plain_taps(slots.load(lanes), self.tap_axes, itemsize)
+            else:
+                continue
+            slot = k.variable(slots)
+            for addresses in taps:
+                slot.load().store(addresses)
+                slot.store(slot.load() + height)
 
-    def plain_taps(self, pointer: Value, axis: int) -> Iterator[Value]:
-        if axis == len(self.tap_axes):
-            yield pointer
+    def plain_taps(self, addresses: Value, axes: Sequence[tuple[Size, Size]], itemsize: int) -> Iterator[Value]:
+        if not axes:
+            yield addresses
             return
-        k, (size, stride) = self.k, self.tap_axes[axis]
+        k, (size, stride) = self.k, axes[0]
         for tap in k.range(0, k.size(size)):
-            yield from self.plain_taps(pointer + tap * k.size(stride), axis + 1)
+            yield from self.plain_taps(addresses + tap * k.size(stride * itemsize), axes[1:], itemsize)
 
-    def window_taps(self, pointer: Value, pixel: Sequence[Index], axis: int, inside: Value | None) -> Iterator[Value]:
-        k, window = self.k, self.op.window
+    def window_taps(self, images: Value, pixels: Sequence[Value], itemsize: int) -> Iterator[Value]:
+        k, window, axes = self.k, self.op.window, self.left.region.axes[len(self.op.batch) + 1 : -1]
         assert window is not None
-        if axis == len(window.kernel):
-            assert inside is not None
-            yield k.select(inside, pointer, k.address(self.op.operands[1]))
-            return
-        size, stride = self.left.region.axes[len(self.op.batch) + 1 + axis]
-        corner = pixel[axis] * k.argument(window.strides[axis]) - k.argument(window.before[axis])
-        for tap in k.range(0, k.size(window.kernel[axis])):
-            at = corner + tap * k.size(window.dilations[axis])
-            here = k.within(at, size) if inside is None else k.within(at, size) & inside
-            yield from self.window_taps(pointer + at * k.size(stride), pixel, axis + 1, here)
+        slides = zip(pixels, window.strides, window.before, strict=True)
+        corners = [pixel * k.size(step) - k.argument(pad) for pixel, step, pad in slides]
+        starts = images + k.offset(corners, [stride * itemsize for _, stride in axes])
+
+        def along(axis: int, addresses: Value, inside: Value) -> Iterator[Value]:
+            if axis == len(axes):
+                yield k.select(inside, addresses, k.address(self.op.operands[1]).cast(I64))
+                return
+            size, stride = axes[axis]
+            for tap in k.range(0, k.size(window.kernel[axis])):
+                shift = tap * k.size(window.dilations[axis])
+                here = inside & k.within(corners[axis] + shift, size)
+                yield from along(axis + 1, addresses + shift * k.size(stride * itemsize), here)
+
+        return along(0, starts, k.value(1, BOOL))
 
 
 def _pieces(width: int, lanes: int) -> Iterator[tuple[int, int]]:
