@@ -196,6 +196,39 @@ def test_a_quantised_convolution_runs_on_integers_within_one_step():
     assert sum(block.size for block in program.constants.values()) < 4 * 21 * 19 * 9 * 1.3  # padded, yet below floats
 
 
+@pytest.mark.parametrize("zero", [np.int8(-128), np.int8(-3), np.int8(0), np.uint8(128), np.uint8(255)])
+def test_requantising_rounds_ties_to_even_before_it_adds_the_zero_point(zero):
+    codes, x = np.arange(-19, 19, dtype=np.int8)[None], np.arange(-128, 128, dtype=np.int8)[:, None]
+    data = parse(
+        f"""g (int8[256, 1] x) => ({zero.dtype}[256, 38] y) {{
+            real = DequantizeLinear(x, one) w = DequantizeLinear(codes, one) sums = MatMul(real, w)
+            y = QuantizeLinear(sums, four, zero)
+        }}""",
+        one=np.float32(1),
+        four=np.float32(4),
+        codes=codes,
+        zero=zero,
+    )
+    limits = np.iinfo(zero.dtype)
+    want = np.clip(np.rint(x.astype(int) * codes / 4) + zero, limits.min, limits.max)
+    assert_same(strida.load(data)(x), want.astype(zero.dtype))
+
+
+def test_bounds_that_are_not_whole_are_not_taken_for_a_quantiser():
+    data = parse(
+        """g (int8[9, 1] x) => (int8[9, 2] y) {
+            real = DequantizeLinear(x, scale) w = DequantizeLinear(codes, scale) sums = MatMul(real, w)
+            whole = Round(sums) bounded = Clip(whole, low, high) y = Cast<to=3>(bounded)
+        }""",
+        scale=np.float32(2),
+        codes=np.int8([[1, -1]]),
+        low=np.float32(-5.7),
+        high=np.float32(10.7),
+    )
+    x = np.arange(9, dtype=np.int8)[:, None]
+    assert_same(strida.load(data)(x), np.clip(x * np.int8([4, -4]), -5, 10))
+
+
 @pytest.mark.parametrize(
     ("dtype", "span", "depth", "block", "bytes_each"),
     [

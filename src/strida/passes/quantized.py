@@ -14,10 +14,13 @@ from strida.ir import build
 from strida.ir.dtypes import FLOAT32, INT8, INT32, UINT8
 from strida.ir.primitives import Conv, MatMul
 from strida.ir.regions import compose
-from strida.ir.tensor import Buffer, Map, Tensor, apply, constant
+from strida.ir.tensor import Buffer, Map, Tensor, constant
 from strida.ops.integer import integer_conv, integer_matmul
 from strida.passes.rewrite import made_by, rewrite, scalar_of
 from strida.reference import value_of
+
+_CODES = range(-128, 256)
+_ROUNDER = 1.5 * 2**23  # floats near it are whole, so adding it rounds a small number and leaves that in the low bits
 
 
 def use_integers(results: Sequence[Tensor]) -> list[Tensor]:
@@ -84,10 +87,7 @@ def _integer_bias(x: Tensor, bias: Tensor) -> Tensor | None:
         steps = value_of(bias).astype(np.float64) / value_of(unit)
     if not (np.allclose(steps, np.rint(steps), rtol=1e-6, atol=1e-3) and (np.abs(steps) < 2**30).all()):
         return None
-    shift = constant(np.rint(steps), INT32)
-    if (terms := made_by(sums, "sub")) and terms[1].unbroadcast().is_constant:  # the zero point's correction
-        sums, shift = terms[0], shift - terms[1]
-    return (sums + shift).cast(FLOAT32) * unit
+    return (sums + constant(np.rint(steps), INT32)).cast(FLOAT32) * unit
 
 
 def _peel(x: Tensor, op: str, absent: float) -> tuple[Tensor, float]:
@@ -107,7 +107,7 @@ def _requantized(cast: Map) -> Tensor | None:
     """`clip(round(clip(sums * unit) / scale) + zero)` with one factor and one pair of bounds."""
     x, low, high = _unclipped(cast.operands[0])
     x, zero = _peel(x, "add", 0)
-    if (rounded := made_by(x, "round")) is None:
+    if (rounded := made_by(x, "round")) is None or not all(n in _CODES for n in (low, high, zero)):
         return None
     x, scale = _peel(rounded[0], "div", 1)
     x, least, most = _unclipped(x)
@@ -117,7 +117,8 @@ def _requantized(cast: Map) -> Tensor | None:
     with np.errstate(over="ignore"):
         low, high = np.clip(np.rint(np.array([least, most], FLOAT32) / np.float32(scale)) + zero, low, high).tolist()
     steps = build.clip(sums.cast(FLOAT32) * (unit / scale), low - zero, high - zero)
-    return (apply("round", steps) + zero).cast(cast.dtype)
+    odd = int(zero) % 2  # adding it before the rounding would send ties the other way
+    return ((steps + (_ROUNDER + zero - odd)).bitcast(INT32) + odd).cast(cast.dtype)
 
 
 def _gather_codes(gather: Map) -> Tensor | None:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from strida.ir.dtypes import is_float
+from strida.ir.dtypes import INT32, is_float
 from strida.ir.primitives import Raster, in_order
 from strida.ir.regions import Region, compose
 from strida.ir.tensor import COMPARISONS, Buffer, Constant, Map, Tensor, apply, attributes
@@ -50,13 +50,23 @@ def simplify(results: Sequence[Tensor]) -> list[Tensor]:
         if (buffer.op, number) in (("sub", 0), ("mul", 1), ("div", 1)):
             return x
         if not is_float(buffer.dtype):  # for floats, adding 0.0 is how a model gets rid of -0.0
-            return x if (buffer.op, number) == ("add", 0) else None
+            return x if (buffer.op, number) == ("add", 0) else merged_offsets(buffer)
         if buffer.op == "div" and number and 1e-30 < abs(number) < 1e30:
             # The reciprocal can move the last bit, which matters only just before a step such as rounding.
             return x * (1 / number) if buffer not in exact or math.frexp(number)[0] == 0.5 else None
         return _gelu(buffer.tensor) if buffer.op == "mul" else None
 
     return rewrite(results, rule, uses)
+
+
+def merged_offsets(op: Map) -> Tensor | None:
+    """`x - a + b` on integers in one step, as for a zero point's correction and a bias. Likewise `x - a - b`."""
+    if op.op not in ("add", "sub") or op.dtype != INT32 or not (inner := made_by(op.operands[0], "sub")):
+        return None
+    first, second = inner[1].unbroadcast(), op.operands[1].unbroadcast()
+    if not (first.is_constant and second.is_constant and first.shape == second.shape):
+        return None
+    return inner[0] - (first - second if op.op == "add" else first + second)
 
 
 def _feeding_steps(results: Sequence[Tensor]) -> set[Buffer]:

@@ -21,10 +21,11 @@ from strida.errors import UnsupportedError
 from strida.ir.dtypes import FLOAT32, FLOAT64, INT8, UINT8
 from strida.ir.primitives import Conv, MatMul, Pool, Scan, Scatter, Sort, Suppress
 from strida.ir.sizes import Size, hint, product
-from strida.ir.tensor import Buffer, Tensor
+from strida.ir.tensor import Buffer, Map, Tensor
 from strida.passes.attention import Attention
 from strida.passes.contractions import is_compressed
 from strida.passes.rewrite import rewrite
+from strida.passes.simplify import merged_offsets
 from strida.reference import value_of
 
 _FEWEST_COLUMNS = 8  # with fewer, bfloat16 gains nothing
@@ -48,6 +49,8 @@ def select(results: Sequence[Tensor], target: Target) -> list[Tensor]:
                 return sliding.pool(op)
             case Attention():
                 return amx_attention.on_matrix_unit(op) if read_as_bfloat16(op, target) else attention.tiled(op, target)
+            case Map():  # an integer product may have brought a correction of its own
+                return merged_offsets(op)
         return None
 
     return rewrite(results, rule)
