@@ -85,6 +85,27 @@ def test_runs_with_state_take_turns():
     assert model.state["runs"] == 200
 
 
+@on_every_device
+def test_an_output_that_is_also_state_is_the_callers_to_change(device):
+    total = E.parameter(np.zeros(3, np.float32), name="total")
+    following = (total + E.input("x", (3,))).named("following")
+    model, x = strida.build({"following": following}, updates={total: following}, device=device), np.float32([1, 2, 3])
+    for runs in range(1, 5):
+        result = model(x)
+        assert_same(result, runs * x)
+        result[:] = -1
+    with pytest.raises(strida.InputError, match="no input 'total'"):
+        model.run({"x": x, "total": x})
+
+
+def test_state_that_sets_a_size_is_read_at_every_run():
+    count, x = E.parameter(np.array(2), name="count"), np.arange(9, dtype=np.float32)
+    model = strida.build({"head": E.input("x", (9,))[:count]}, updates={count: count + 1})
+    for _ in range(2):
+        assert [len(model(x)) for _ in range(5)] == [2, 3, 4, 5, 6]
+        model.reset_state()
+
+
 def test_a_clone_shares_code_and_has_its_own_state():
     model = counter()
     model(1)

@@ -40,7 +40,7 @@ class Compiled:
         self.results = [*(info.name for info in self.outputs), *state.values()]
         self.initial_state: dict[str, Array] = {name: self.graph.initializers[name].copy() for name in state}
         self.first = Segment(self.store, ("", Position(0)))
-        self.shortcuts = Shortcuts(self.inputs, self.results)
+        self.shortcuts = Shortcuts(self.inputs, state, self.results)
 
     def _open_store(self, file: ModelFile) -> Interface:
         """Gives the interface, from the cache if it is there."""
@@ -94,7 +94,6 @@ class Compiled:
         binding = self.first.binding(values, lambda: self.executor.plan(Position(0), values, run), run)
         if not binding.plan.is_whole_graph:
             return self.executor.run(values, run)
-        if not self.initial_state:
-            self.shortcuts.add(binding, values)
+        self.shortcuts.add(binding, values)
         binding.run(values, run)
         return [values[name] for name in self.results]

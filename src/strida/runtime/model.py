@@ -52,6 +52,7 @@ class Model:
         self._last = _LastRun()
         self._observer: Observer | None = None  # the profiler sets this on a clone
         self._output_names = [info.name for info in compiled.outputs]
+        self._repeats_a_result = len(set(compiled.results)) < len(compiled.results)  # as an output and as state
 
     @property
     def inputs(self) -> list[TensorInfo]:
@@ -71,19 +72,11 @@ class Model:
             raise InputError(f"timeout must be a number of seconds, not {timeout!r}")
         run = Run(self._switch, timeout, self._memory_limit)
         compiled, last, run.observer = self._compiled, self._last, self._observer
-        tracing = run.observer is not None or _flow_logger.isEnabledFor(logging.DEBUG)
         if compiled.sharing and isinstance(inputs, Mapping):
             borrowed = {name: x for name, value in inputs.items() if (x := compiled.sharing.borrow(value)) is not None}
             inputs, run.stays_on_device = {**inputs, **borrowed}, bool(borrowed)
-        if not tracing and (shortcut := compiled.shortcuts.find(inputs)):
-            launch, names, places, shapes = shortcut
-            results = launch([inputs[name] for name in names], run)
-            outputs = {name: results[place] for name, place in places}
-        else:
-            values = prepare(compiled.inputs, inputs, run.stays_on_device)
-            shapes = [getattr(value, "shape", None) for value in values.values()]
-            results = (self._run_with_state if self._state else self._execute)(values, run, tracing)
-            outputs = dict(zip(self._output_names, results, strict=False))
+        results, shapes = self._run_with_state(inputs, run) if compiled.initial_state else self._run(inputs, {}, run)
+        outputs = {name: results[place] for place, name in enumerate(self._output_names)}
         if run.stays_on_device:
             outputs = {name: self._lent(x) for name, x in outputs.items()}
         run.resized, run.ended = last.shapes is not None and shapes != last.shapes, time.perf_counter()
@@ -95,17 +88,29 @@ class Model:
         is_tensor = isinstance(result, np.ndarray) and result.dtype != STRING
         return self._compiled.sharing.lend(result) if is_tensor else result
 
-    def _run_with_state(self, values: dict[str, Any], run: Run, tracing: bool) -> list[Any]:
+    def _run_with_state(self, inputs: Mapping[str, Any], run: Run) -> tuple[list[Any], list[Any]]:
         """Runs take turns, so that each sees the state that the one before it left."""
         state = self._state
         while not state._lock.acquire(timeout=0.02):
             run.poll()
         try:
-            results = self._execute(values | state._arrays, run, tracing)
+            results, shapes = self._run(inputs, state._arrays, run)
             state._arrays = dict(zip(state._arrays, map(np.asarray, results[len(self._output_names) :]), strict=True))
         finally:
             state._lock.release()
-        return results
+        return results, shapes
+
+    def _run(self, inputs: Mapping[str, Any], state: dict[str, Any], run: Run) -> tuple[list[Any], list[Any]]:
+        """Gives the outputs followed by the new state, and the shapes of the inputs."""
+        tracing = run.observer is not None or _flow_logger.isEnabledFor(logging.DEBUG)
+        if not tracing and (shortcut := self._compiled.shortcuts.find(inputs, state)):
+            launch, names, places, shapes = shortcut
+            values = {**inputs, **state} if state else inputs
+            made = launch([values[name] for name in names], run)
+            results = [made[place] for place in places]
+            return _owned(results, set()) if self._repeats_a_result else results, shapes
+        values = prepare(self._compiled.inputs, inputs, run.stays_on_device)
+        return self._execute(values | state, run, tracing), [getattr(x, "shape", None) for x in values.values()]
 
     def _execute(self, values: dict[str, Any], run: Run, tracing: bool) -> list[Any]:
         compiled = self._compiled

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from strida.backends.interface import Launch
@@ -13,31 +13,33 @@ from strida.runtime.segment import MAX_BINDINGS, Binding
 
 class Shortcut(NamedTuple):
     launch: Launch
-    inputs: list[str]  # in the order in which the launch takes them
-    outputs: list[tuple[str, int]]  # each output's name, and its place among the launch's results
-    shapes: list[Any]
+    arguments: list[str]  # the inputs and state, in the order in which the launch takes them
+    places: list[int]  # of the outputs and then the new state, among the launch's results
+    shapes: list[Any]  # of the inputs
 
 
 class Shortcuts:
     """By everything that the checks on inputs and the choice of a plan depend on."""
 
-    def __init__(self, inputs: Sequence[TensorInfo], results: Sequence[str]) -> None:
-        self.names, self.results = [info.name for info in inputs], results
-        self.index: tuple[list[str], dict[tuple[Any, ...], Shortcut]] = [], {}  # the inputs read by value come first
+    def __init__(self, inputs: Sequence[TensorInfo], state: Iterable[str], results: Sequence[str]) -> None:
+        self.names, self.state, self.results = [info.name for info in inputs], list(state), results
+        self.index: tuple[list[str], dict[tuple[Any, ...], Shortcut]] = [], {}  # the tensors read by value come first
 
-    def _key(self, inputs: Mapping[str, Any], read: list[str]) -> tuple[Any, ...]:
+    def _key(self, inputs: Mapping[str, Any], state: Mapping[str, Any], read: list[str]) -> tuple[Any, ...]:
         key: list[Any] = [len(inputs)]
         for name in self.names:
             x = inputs[name]
             key += type(x), x.shape, x.dtype, x.flags.num
+        for x in state.values():
+            key += x.shape, x.dtype
         for name in read:
-            key.append(inputs[name].tobytes())
+            key.append((state if name in state else inputs)[name].tobytes())
         return tuple(key)
 
-    def find(self, inputs: Mapping[str, Any]) -> Shortcut | None:
+    def find(self, inputs: Mapping[str, Any], state: Mapping[str, Any]) -> Shortcut | None:
         read, table = self.index
         try:
-            return table.get(self._key(inputs, read))
+            return table.get(self._key(inputs, state, read))
         except (AttributeError, LookupError, TypeError):  # the long way converts the inputs, or says what is wrong
             return None
 
@@ -50,6 +52,6 @@ class Shortcuts:
         needed = [pattern.name for pattern in plan.inputs if pattern.elements is not None and pattern.name not in read]
         if needed or len(table) >= MAX_BINDINGS:
             read, table = self.index = read + needed, {}
-        inputs = {name: values[name] for name in self.names}
-        outputs = [(name, plan.outputs.index(name)) for name in self.results]
-        table[self._key(inputs, read)] = Shortcut(launch, names, outputs, [x.shape for x in inputs.values()])
+        inputs, state = ({name: values[name] for name in side} for side in (self.names, self.state))
+        places = [plan.outputs.index(name) for name in self.results]
+        table[self._key(inputs, state, read)] = Shortcut(launch, names, places, [x.shape for x in inputs.values()])
