@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import strida
+from strida.backends.cpu.target import native_target
 from tests.support import assert_same, onnxruntime_answers, parse, random, single
 
 
@@ -212,6 +213,35 @@ def test_requantising_rounds_ties_to_even_before_it_adds_the_zero_point(zero):
     limits = np.iinfo(zero.dtype)
     want = np.clip(np.rint(x.astype(int) * codes / 4) + zero, limits.min, limits.max)
     assert_same(strida.load(data)(x), want.astype(zero.dtype))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize("columns", [1, 5, 48, 130, "n"])
+@pytest.mark.parametrize("outputs", ["y", "y, gate", "y, real"])
+def test_a_quantised_activation_is_looked_up_in_a_table(dtype, columns, outputs):
+    name, zero = np.dtype(dtype).name, dtype(9)
+    declared = ", ".join(
+        f"{'float' if each == 'real' else name}[256, {columns}] {each}" for each in outputs.split(", ")
+    )
+    data = parse(
+        f"""g ({name}[256, {columns}] x) => ({declared}) {{
+            real = DequantizeLinear(x, scale, zero) s = Sigmoid(real) gate = QuantizeLinear(s, fine, zero)
+            g = DequantizeLinear(gate, fine, zero) product = Mul(real, g) y = QuantizeLinear(product, coarse, zero)
+        }}""",
+        scale=np.float32(0.0437),
+        fine=np.float32(0.0091),
+        coarse=np.float32(0.0331),
+        zero=zero,
+    )
+    x = np.add.outer(np.arange(256), 37 * np.arange(23 if columns == "n" else columns)).astype(dtype)
+    real, limits = (x - 9.0) * 0.0437, np.iinfo(dtype)
+    gate = np.rint(1 / (1 + np.exp(-real)) / 0.0091)
+    want = np.clip(np.rint(real * gate * 0.0091 / 0.0331) + 9, limits.min, limits.max)
+    model = strida.load(data)
+    assert_same(model.run({"x": x})["y"], want.astype(dtype))
+    if outputs == "y" and "avx2" in native_target().features:
+        (program,) = model._compiled.executor.programs()
+        assert not any("float" in step.source for step in program.steps)
 
 
 def test_bounds_that_are_not_whole_are_not_taken_for_a_quantiser():

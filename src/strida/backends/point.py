@@ -11,7 +11,7 @@ from strida.ir.dtypes import ALIGNMENT
 from strida.ir.sizes import Size
 from strida.ir.tensor import Iota, Tensor
 from strida.kernel import elementwise
-from strida.kernel.ir import I64, U64, Index, Value
+from strida.kernel.ir import I64, U8, U64, Index, Value
 from strida.passes.formula import Formula, Term
 
 
@@ -170,6 +170,8 @@ class Point:
         k, x, place, step = self.k, self.tensors[tensor], self.places[tensor], self._step(tensor)
         width = 1 if isinstance(step, int) and step == 0 else self.width
         type = I64 if _is_iota(x) else k.index_type
+        if shift is not None and shift.type.wide(1) == U8 and shift.type.lanes > 1:  # see `strida.passes.tables`
+            return k.gather(place, shift)
         shift = None if shift is None else shift.cast(type)
         spread = shift if shift is not None and shift.type.lanes > 1 else None  # each lane's distance from the place
         if shift is not None and spread is None:

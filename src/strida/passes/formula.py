@@ -9,11 +9,17 @@ from strida.ir.dtypes import DType
 from strida.ir.primitives import in_order
 from strida.ir.regions import common_shape, compose
 from strida.ir.sizes import hint
-from strida.ir.tensor import Constant, Map, Tensor
+from strida.ir.tensor import FLOAT_FUNCTIONS, Constant, Map, Tensor
 from strida.passes.rewrite import scalar_of
 
 # What lies beyond these in a weight's formula is folded instead.
 _MOST_UNPACKING_DEPTH, _MOST_UNPACKING_TERMS = 32, 256
+COSTLY = FLOAT_FUNCTIONS - {"floor", "ceil", "round", "trunc"} | {"pow", "div", "gather"}
+
+
+def steps_for(op: str) -> int:
+    """Roughly what an operation costs, in additions."""
+    return 12 if op in COSTLY else 1
 
 
 class Term(NamedTuple):

@@ -21,6 +21,7 @@ from strida.backends.cpu import (
 from strida.backends.cpu.assembler import assemble
 from strida.backends.cpu.assembly import Assembly
 from strida.backends.cpu.kernel import Call, Kernel
+from strida.backends.cpu.lookup import lookup_steps
 from strida.backends.cpu.select import read_as_bfloat16, select
 from strida.backends.cpu.target import Target
 from strida.backends.dataflow import describe_groups
@@ -35,6 +36,7 @@ from strida.passes.halves import store_halves
 from strida.passes.memory import plan_arena
 from strida.passes.schedule import Group, groups_in
 from strida.passes.strips import split_into_strips
+from strida.passes.tables import tabulate
 
 # By the type of the anchor. Each writes a kernel and says what kind it made.
 _TEMPLATES: dict[type, Callable[[Kernel, Group], str]] = {
@@ -90,6 +92,8 @@ class Draft:
 
 def _rewrites(target: Target) -> Iterator[Callable[[Sequence[Tensor]], list[Tensor]]]:
     yield from (*passes.REWRITES, recognise, split_into_strips)
+    if steps := lookup_steps(target):
+        yield functools.partial(tabulate, lookup_steps=steps)
     if target.has_matrix_unit or target.multiplies_bfloat16:
         yield functools.partial(store_halves, half=amx.bfloat16(), read_by=lambda op: read_as_bfloat16(op, target))
     yield functools.partial(select, target=target)

@@ -10,6 +10,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+from strida.backends.cpu.lookup import look_up
 from strida.backends.cpu.target import Target
 from strida.backends.kernel import PlanKernel
 from strida.backends.point import fold_lanes
@@ -98,6 +99,8 @@ class Kernel(PlanKernel):
 
     def gather(self, place: Value, distances: Value) -> Value:
         assert place.type.element
+        if distances.type.bits == 8:
+            return look_up(self.target, place, distances)
         return self.emit("gather", place.type.element.wide(distances.type.lanes), (place, distances))
 
     def scratch(self, type: Type, count: Size) -> Value:

@@ -8,19 +8,18 @@ from dataclasses import replace
 from strida.backends.cpu.kernel import Kernel
 from strida.backends.point import Point, fold_lanes
 from strida.ir.build import identity_of
+from strida.ir.dtypes import UINT8
 from strida.ir.sizes import Size, ceil_div, hint, product
-from strida.ir.tensor import FLOAT_FUNCTIONS, Tensor
+from strida.ir.tensor import Tensor
 from strida.kernel import elementwise
 from strida.kernel.ir import Index, Value
-from strida.passes.formula import Formula
+from strida.passes.formula import COSTLY, Formula, steps_for
 from strida.passes.schedule import Group
 
 _BLOCK = 1024  # elements of a long axis in one task
 _STRIP = 64  # cache lines that a transposing kernel keeps open
 _CHAINS = 4  # independent accumulators, enough to hide the latency of an addition
 _LONGEST_KEPT_ROW = 1 << 16
-_COSTLY_STEPS = 12
-_COSTLY = FLOAT_FUNCTIONS - {"floor", "ceil", "round", "trunc"} | {"pow", "div", "gather"}
 
 
 def loop_nest(k: Kernel, group: Group) -> str:
@@ -73,9 +72,9 @@ def _pieces(
 
 def _arranged(group: Group, lanes: int) -> tuple[Group, int]:
     """The group with the best axis for vectors last, and how many axes before that to walk within a strip of it."""
-    shape, last = group.write.shape, group.write.rank - 1
-    gathers = any(term.op == "gather" for term in group.formula.terms)
-    work = sum(_COSTLY_STEPS if term.op in _COSTLY else 1 for term in group.formula.terms)
+    shape, last, terms = group.write.shape, group.write.rank - 1, group.formula.terms
+    gathers = any(term.op == "gather" and terms[term.args[0]].dtype != UINT8 for term in terms)  # not from a table
+    work = sum(steps_for(term.op) for term in terms)
 
     def strided(axis: int) -> list[Tensor]:
         return [x for x in group.tensors if x.region.strides[axis] not in (0, 1, -1)]
@@ -220,7 +219,7 @@ def _worth_keeping(formula: Formula, point: Point, axis: int) -> list[int]:
     def costly(number: int) -> bool:
         parts = [terms[n] for n in reach(number) if n not in covered]
         strided = any(t.op == "load" and formula.reads[t.detail].region.strides[axis] != 1 for t in parts)
-        return len(parts) > 3 or strided or any(part.op in _COSTLY for part in parts)
+        return len(parts) > 3 or strided or any(part.op in COSTLY for part in parts)
 
     roots = [term.args[0] for term in terms if term.op == "reduce"] + [len(terms) - 1]
     passes = [reach(root) for root in roots]
