@@ -117,6 +117,36 @@ def test_sorting_is_stable_over_the_full_range(dtype, largest):
     assert_same(strida.load(data)(**feeds)[1], want[:57])
 
 
+@pytest.mark.parametrize("image", [(2, 5, 9, 11), (1, 5, 1, 40), (1, 5, 33), (2, 5, 3, 4, 5)])
+@pytest.mark.parametrize("groups", [1, 6, 24])
+@pytest.mark.parametrize("open_sizes", [False, True])
+@pytest.mark.parametrize(
+    "norm",
+    [
+        "y = GroupNormalization<num_groups={}>(wide, scale, bias)",
+        "flat = Reshape(wide, split) n = InstanceNormalization(flat, a, b) shape = Shape(wide) y = Reshape(n, shape)",
+    ],
+)
+def test_group_norms_keep_the_channels_last(image, groups, open_sizes, norm):
+    sizes = [f"n{axis}" if open_sizes and axis != 1 else size for axis, size in enumerate(image)]
+    taps = (1,) * (len(image) - 2)
+    data = parse(
+        f"""g (float[{", ".join(map(str, sizes))}] x) => (float[{", ".join("?" * len(image))}] z) {{
+            wide = Conv(x, widen, bias) {norm.format(groups)} z = Conv(y, narrow)
+        }}""",
+        widen=random(24, 5, *taps),
+        narrow=random(7, 24, *taps),
+        scale=random(24),
+        bias=random(24, seed=1) + 3,
+        a=random(groups),
+        b=random(groups, seed=1),
+        split=[0, groups, -1],
+    )
+    larger = {"x": random(3, 5, *(size + 2 for size in image[2:]))}
+    model = agree(data, {"x": random(*image)}, *[larger] * open_sizes, tolerance=1e-4)
+    assert "columns" in kinds(model)
+
+
 def test_attention_over_several_blocks_of_keys():
     data = parse(
         """g (float[2, m, 20] q, float[2, n, 20] k, float[2, n, 13] v, float[m, n] mask) => (float[2, m, 13] y) {

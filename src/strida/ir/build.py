@@ -13,6 +13,7 @@ from strida.ir.regions import Region
 from strida.ir.sizes import Size, product, total
 from strida.ir.tensor import (
     IOTA,
+    Map,
     Operand,
     Tensor,
     apply,
@@ -41,6 +42,14 @@ def coordinates(shape: Sequence[Size], axis: int) -> Tensor:
 
 def sizes_as_tensor(sizes: Sequence[Size]) -> Tensor:
     return concat([arange(1, size) for size in sizes], 0) if sizes else empty((0,), INT64)
+
+
+def before_reshape(x: Tensor) -> Tensor:
+    """If a reshape had to copy `x`, the tensor that it copied, in its own layout; else `x`."""
+    copy = x.buffer
+    if not isinstance(copy, Map) or copy.op != "copy" or not x.region.is_whole(copy.size):
+        return x
+    return copy.operands[0] if copy.operands[0].buffer.pure else x  # a loop's variable may have changed since
 
 
 def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:

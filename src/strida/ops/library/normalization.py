@@ -8,6 +8,7 @@ from strida.errors import ModelError
 from strida.ir import build, guards
 from strida.ir.dtypes import BOOL, FLOAT32
 from strida.ir.graph import Node
+from strida.ir.sizes import Size
 from strida.ir.tensor import Operand, Tensor, apply, as_tensor
 from strida.ops.known import known_bool
 from strida.ops.library.convolution import per_channel
@@ -30,6 +31,35 @@ def _inverse_root(x: Tensor, epsilon: float) -> Tensor:
 def _standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
     mean, variance = moments(x, axes)
     return (x - mean) * _inverse_root(variance, epsilon)
+
+
+def _standardized_by_group(x: Tensor, groups: Size, size: Size, epsilon: float) -> Tensor:
+    """[N, groups * size, spatial...], over the pixels and the channels of each group."""
+    batch, channels, *spatial = x.shape
+    if x.region.strides[1] != 1 or not spatial:
+        grouped = x.reshape((batch, groups, size, *spatial))
+        return _standardized(grouped, range(2, grouped.rank), epsilon).reshape(x.shape)
+
+    def mean(y: Tensor) -> Tensor:
+        """With channels last, a group is scattered. Each line of pixels is summed first, for all channels at once."""
+        lines = build.mean(y, [-1]).reshape((batch, groups, size, *spatial[:-1]))
+        means = build.mean(lines, range(2, lines.rank), keep=False).unsqueeze(-1).broadcast(lines.shape[:3])
+        return means.reshape((batch, channels, *[1] * len(spatial)))
+
+    centre = mean(x)
+    away = centre - x  # not the difference below, which would be stored if two kernels shared it
+    return (x - centre) * _inverse_root(mean(away * away), epsilon)
+
+
+def _group_norm(x: Tensor, scale: Tensor, bias: Tensor, groups: Size, epsilon: float) -> Tensor:
+    """There is one scale and bias for each group, or one for each channel."""
+    size = 1 if groups == x.shape[1] else x.shape[1] // groups
+
+    def for_each_channel(values: Tensor) -> Tensor:
+        grouped = values.reshape((groups, 1 if values.size == groups else values.size // groups))
+        return per_channel(grouped.broadcast((groups, size)), x.rank)
+
+    return _affine(_standardized_by_group(x, groups, size, epsilon), for_each_channel(scale), for_each_channel(bias))
 
 
 def _affine(x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
@@ -70,20 +100,21 @@ def batch_normalization(
 
 @operator("InstanceNormalization", widen=True)
 def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    y = _standardized(x, range(2, x.rank), epsilon)
-    return _affine(y, per_channel(scale, x.rank), per_channel(bias, x.rank))
+    if x.rank < 2:
+        raise ModelError(f"{list(x.shape)} has no axis of channels")
+    # PyTorch writes a group norm as the instance norm of an image that it has reshaped to [N, groups, rest].
+    image, groups = build.before_reshape(x), x.shape[1]
+    is_grouped = image is not x and image.rank > 2 and image.shape[0] == x.shape[0] and image.shape[1] % groups == 0
+    scale, bias = (values.reshape((values.size,)).broadcast((groups,)) for values in (scale, bias))
+    return _group_norm(image if is_grouped else x, scale, bias, groups, epsilon).reshape(x.shape)
 
 
 @operator("GroupNormalization", widen=True, ignored=["stash_type"])
 def group_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5) -> Tensor:
-    batch, channels, *spatial = x.shape
+    channels = x.shape[1]
     if num_groups < 1 or not guards.equal(channels % num_groups, 0):
         raise ModelError(f"{channels} channels do not divide into {num_groups} groups")
-    grouped = x.reshape((batch, num_groups, guards.static(channels) // num_groups, *spatial))
-    y = _standardized(grouped, range(2, grouped.rank), epsilon)
-    # Before opset 21 there is one scale and bias for each group, and from then on one for each channel.
-    scale, bias = (v.reshape((num_groups, v.size // num_groups, *[1] * len(spatial))) for v in (scale, bias))
-    return _affine(y, scale, bias).reshape(x.shape)
+    return _group_norm(x, scale, bias, num_groups, epsilon)  # before opset 21, the scales are the groups'
 
 
 @operator("LayerNormalization", ignored=["stash_type"])
