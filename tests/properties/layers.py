@@ -99,6 +99,15 @@ def attention(s):
     s.add("MatMul", [weights, s.pick(k, s.fresh([(*shape[:-1], 19) for shape in k.shapes]))], np.matmul)
 
 
+def group_norm(s):
+    """As PyTorch exports it, or with one channel to a group."""
+    x = image(s)
+    groups = s.pick(*(count for count in range(1, x.shape[1] + 1) if x.shape[1] % count == 0))
+    grouped = s.add("Reshape", [x, s.integers([0, groups, -1])]) if groups < x.shape[1] else x
+    y = s.add("InstanceNormalization", [grouped, weight(s, groups), weight(s, groups)], exact=False, epsilon=0.1)
+    s.add("Reshape", [y, s.add("Shape", [x])])
+
+
 def quantize(s, x):
     require(x.exact)
     scale, zero = s.constant(s.pick(0.5, 0.125), np.float32), s.constant(s.pick(0, 3, 127), s.pick(np.int8, np.uint8))
@@ -112,6 +121,12 @@ def codes(s, *shape):
 
 def round_trip(s):
     s.add("DequantizeLinear", quantize(s, s.recent(is_single)))
+
+
+def quantized_activation(s):
+    x = s.add("DequantizeLinear", quantize(s, s.recent(is_single)))
+    gate = s.add("DequantizeLinear", quantize(s, s.add("Sqrt", [s.add("Mul", [x, x])])))
+    s.add("DequantizeLinear", quantize(s, s.add(s.pick("Add", "Max", "Sub"), [x, gate])))
 
 
 def quantized_conv(s):
@@ -223,4 +238,5 @@ def loop(s):
 
 STEPS = [conv, conv, conv, conv_transpose, pool, batch_norm, layer_norm, matmul, matmul, attention, round_trip]
 STEPS += [wide_conv, quantized_conv, compressed_matmul, integer_matmul, integer_conv, top_k, scatter]
+STEPS += [group_norm, quantized_activation]
 FLOW = [branch, branch, loop, loop, loop, non_zero]

@@ -8,8 +8,8 @@ from typing import Literal
 from strida.errors import ModelError
 from strida.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType, highest, is_float, is_integer, lowest
 from strida.ir.guards import equal, less, static
-from strida.ir.primitives import Combine, Conv, MatMul, Pool, Raster, Reduce, Scan, Scatter, Sort, Window
-from strida.ir.regions import Region
+from strida.ir.primitives import Combine, Conv, MatMul, Pool, Raster, Reduce, Scan, Scatter, Slot, Sort, Window
+from strida.ir.regions import Region, compose
 from strida.ir.sizes import Size, product, total
 from strida.ir.tensor import (
     IOTA,
@@ -45,11 +45,14 @@ def sizes_as_tensor(sizes: Sequence[Size]) -> Tensor:
 
 
 def before_reshape(x: Tensor) -> Tensor:
-    """If a reshape had to copy `x`, the tensor that it copied, in its own layout; else `x`."""
-    copy = x.buffer
-    if not isinstance(copy, Map) or copy.op != "copy" or not x.region.is_whole(copy.size):
+    """The elements of `x` in order, but where they lay before a reshape had to copy them. The shape may differ."""
+    if not isinstance(x.buffer, Map) or x.buffer.op != "copy" or x.buffer.constant or x.is_empty:
         return x
-    return copy.operands[0] if copy.operands[0].buffer.pure else x  # a loop's variable may have changed since
+    (source,) = x.buffer.operands
+    if isinstance(source.buffer, Slot):  # it may have changed since
+        return x
+    region = source.region if x.region.is_whole(x.buffer.size) else compose(x.region, source.region)
+    return Tensor(source.buffer, region) if region else x
 
 
 def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:

@@ -96,8 +96,7 @@ def reshape(x: Tensor, shape: Tensor | Sequence[int], *, allowzero: int = 0) -> 
         if len(inferred) > 1 or not guards.equal(sizes[inferred[0]], -1) or guards.equal(rest, 0):
             raise ModelError(f"cannot reshape {list(x.shape)} to {asked}")
         sizes[inferred[0]] = x.size // rest
-    original = build.before_reshape(x)
-    return original if original.shape == tuple(sizes) else x.reshape(sizes)
+    return build.before_reshape(x).reshape(sizes)  # a layout lasts through a chain of reshapes and transposes
 
 
 @operator("Flatten")
