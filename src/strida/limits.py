@@ -5,4 +5,5 @@ import os
 MAX_RANK = 32
 MAX_NESTING = 32  # subgraphs within subgraphs
 MAX_NODES = 1_000_000
+MAX_REDUCED = 2**32  # elements in one result; a broadcast takes no memory, and a run cannot stop within a row
 PHYSICAL_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")  # the default `memory_limit`

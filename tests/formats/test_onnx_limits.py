@@ -1,6 +1,7 @@
 """ONNX files that are invalid, or that ask for more than the limits allow."""
 
 import time
+from contextlib import suppress
 
 import numpy as np
 import onnx
@@ -81,10 +82,44 @@ def test_invalid_wiring(body, message):
         strida.load(parse(f"g (float x) => (float y) {{ {body} }}"))
 
 
-@pytest.mark.parametrize("body", ["y = Softmax <axis=5> (x)", "y = Transpose <perm=[1,1]> (x)", "y = Cast <to=99> (x)"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Softmax <axis=5> (x)",
+        "y = Transpose <perm=[1,1]> (x)",
+        "y = Cast <to=99> (x)",
+        "y = Loop <body=1.0> (, , x)",
+    ],
+)
 def test_invalid_attributes_name_the_node(body):
     with pytest.raises(strida.ModelError, match='"y"'):
         strida.load(parse(f"g (float[2,3] x) => (float[] y) {{ {body} }}"))(random(2, 3))
+
+
+@pytest.mark.parametrize(
+    ("opset", "body"),
+    [
+        (21, "y = Loop <body = b (int64 i, bool c, float[2] v) => (bool c, float[2] w) { w = Neg(v) }> (two, , x)"),
+        (21, "y = Scan <num_scan_inputs = 1, body = b (float v) => (float w) { w = Neg(v) }> (x)"),
+        (21, "y = If <then_branch = t () => (w) { w = Neg(x) }, else_branch = e () => (w) { w = Abs(x) }> (yes)"),
+        (21, "s = SequenceConstruct(x) t = SequenceMap <body = b (v) => (w) { w = Neg(v) }> (s) y = SequenceLength(t)"),
+        (21, "c = Constant <value = float {1}> () y = Add(x, c)"),
+        (21, "y = LeakyRelu <alpha = 0.5> (x)"),
+        (10, 's = Constant <value = float[1] {0.5}> () y = Resize <mode = "nearest"> (x, s)'),
+    ],
+)
+def test_an_attribute_of_the_wrong_type_gives_no_foreign_error(opset, body):
+    data, x = parse(f"g (float[2] x) => (y) {{ {body} }}", opset=opset, two=np.int64(2), yes=np.True_), random(2)
+    strida.load(data)(x)
+    graph, tensor = onnx.helper.make_graph([], "empty", [], []), onnx.numpy_helper.from_array(x)
+    for value in 1, 1.5, "text", tensor, graph:
+        for wrong in value, [value, value]:
+            for number, node in enumerate(onnx.load_from_string(data).graph.node):
+                for place, attribute in enumerate(node.attribute):
+                    model, changed = onnx.load_from_string(data), onnx.helper.make_attribute(attribute.name, wrong)
+                    model.graph.node[number].attribute[place].CopyFrom(changed)
+                    with suppress(strida.StridaError):
+                        strida.load(model.SerializeToString())(x)
 
 
 @pytest.mark.parametrize("kind", ["FLOAT", "FLOAT16", "INT4", "UINT2", "FLOAT4E2M1", "FLOAT8E5M2"])
@@ -141,6 +176,13 @@ def test_the_limit_on_nodes():
         validate(Graph(nodes=[Node("Neg", ["x"], ["y"])] * 1_000_001))
 
 
+def test_the_limit_on_a_reduction_holds_for_each_new_size():
+    model = strida.load(parse("g (float x, int64[1] n) => (y) { wide = Expand(x, n) y = ReduceMax(wide) }"))
+    assert model(3, [5]) == 3
+    with pytest.raises(strida.LimitError, match="elements into one"):
+        model(3, [2**40])
+
+
 def chain(length):
     model = onnx.load_from_string(parse(f"g (float t0) => (float t{length}) {{}}"))
     for index in range(length):
@@ -162,5 +204,6 @@ def test_loading_takes_linear_time():
 
 def test_a_subgraph_costs_no_more_among_many_names():
     inputs = [TensorInfo(f"x{index}") for index in range(100_000)]
-    branches = [Node("If", ["x0"], [f"y{index}"], {"then_branch": Graph()}) for index in range(1_000)]
+    empty = {"then_branch": Graph(), "else_branch": Graph()}
+    branches = [Node("If", ["x0"], [f"y{index}"], empty) for index in range(1_000)]
     assert seconds(validate, Graph(inputs, nodes=branches)) < 20 * seconds(validate, Graph(inputs))

@@ -103,6 +103,8 @@ class Reader:
         nodes = []
         for node in map(self.node, proto.node):
             if node.op == "Constant" and not node.domain and len(node.outputs) == 1 and "value" in node.attributes:
+                if not isinstance(node.attributes["value"], np.ndarray):
+                    raise ModelError(f"{node.label}: its value is not a tensor")
                 initializers[node.outputs[0]] = node.attributes["value"]  # some exporters store all weights this way
             else:
                 nodes.append(node)

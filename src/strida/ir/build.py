@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from strida.errors import ModelError
+from strida.errors import LimitError, ModelError
 from strida.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType, highest, is_float, is_integer, lowest
 from strida.ir.guards import equal, less, static
 from strida.ir.primitives import Combine, Conv, MatMul, Pool, Raster, Reduce, Scan, Scatter, Slot, Sort, Window
@@ -25,6 +25,7 @@ from strida.ir.tensor import (
     raw_map,
     restored,
 )
+from strida.limits import MAX_REDUCED
 
 
 def full(shape: Sequence[Size], value: Operand, dtype: DType) -> Tensor:
@@ -85,6 +86,8 @@ def reduce(op: Combine, x: Tensor, axes: Sequence[int], keep: bool = True) -> Te
         result = full([x.shape[axis] for axis in kept], identity_of(op, x.dtype), x.dtype)
     elif all(x.shape[axis] == 1 for axis in axes):
         result = x.view([x.region.axes[axis] for axis in kept])
+    elif less(MAX_REDUCED, product(x.shape[axis] for axis in axes)):
+        raise LimitError(f"a reduction may combine at most {MAX_REDUCED:,} elements into one")
     else:
         wide = x.widen()
         order = sorted(wide.region.memory_order(), key=lambda axis: axis in axes)

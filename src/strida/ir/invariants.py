@@ -17,7 +17,7 @@ def without_carried_invariants(graph: Graph) -> Graph:
         if node.subgraphs():
             inner = {key: without_carried_invariants(x) for key, x in node.attributes.items() if isinstance(x, Graph)}
             node = replace(node, attributes=node.attributes | inner)
-        nodes += _hoisted(node) if node.op in _FIRST_CARRIED and "body" in node.attributes else [node]
+        nodes += _hoisted(node) if node.op in _FIRST_CARRIED else [node]
     return replace(graph, nodes=nodes)
 
 

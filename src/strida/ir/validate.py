@@ -9,6 +9,8 @@ from strida.errors import LimitError, ModelError
 from strida.ir.graph import Graph
 from strida.limits import MAX_NESTING, MAX_NODES, MAX_RANK
 
+_SUBGRAPHS = {"If": ("then_branch", "else_branch"), "Loop": ("body",), "Scan": ("body",), "While": ("cond", "body")}
+
 
 def validate(graph: Graph, outer: tuple[set[str], ...] = ()) -> None:
     """Checks names and limits, and puts nodes that are out of order into an order in which they can run.
@@ -35,6 +37,9 @@ def validate(graph: Graph, outer: tuple[set[str], ...] = ()) -> None:
         return [name for name in names if not any(name in scope for scope in scopes)]
 
     for node in graph.nodes:
+        for key in _SUBGRAPHS.get(node.op, ()):
+            if not isinstance(node.attributes.get(key), Graph):
+                raise ModelError(f'{node.label}: it needs a graph as its attribute "{key}"')
         for subgraph in node.subgraphs():
             validate(subgraph, scopes)
         if missing := undefined(filter(None, node.inputs)):

@@ -137,7 +137,7 @@ def lower_node(
         raise NeedsHost
     around, context.inline = getattr(context, "inline", inline), inline
     try:
-        with _blaming(node), placed(origin=caller or node.label):
+        with blaming(node), placed(origin=caller or node.label):
             if lowering:
                 return lowering(node, inputs)
             infos = [None if x is None else TensorInfo("", x.dtype, tuple(map(hint, x.shape))) for x in inputs]
@@ -149,7 +149,7 @@ def lower_node(
 def run_on_host(node: Node, arrays: Sequence[Any]) -> list[Any]:
     """Runs one node in NumPy: by its host step if it has one, else by evaluating its lowering."""
     if step := host_step_of(node):
-        with _blaming(node):
+        with blaming(node):
             return step(node, arrays)
     if any(name and not isinstance(x, np.ndarray) for name, x in zip(node.inputs, arrays, strict=True)):
         raise ModelError(f"{node.label}: needs tensors, but got a sequence or an empty optional")
@@ -170,7 +170,7 @@ def _no_subgraphs(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
 
 
 @contextmanager
-def _blaming(node: Node) -> Iterator[None]:
+def blaming(node: Node) -> Iterator[None]:
     """Names the node in errors. Operators trust their attributes, so a damaged one surfaces as a Python error."""
     try:
         yield

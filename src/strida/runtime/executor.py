@@ -16,7 +16,7 @@ from strida.ir.graph import Graph, TensorInfo
 from strida.ir.invariants import without_carried_invariants
 from strida.ir.sizes import hint
 from strida.ops import functions
-from strida.ops.lowering import Environment, Outline, run_on_host, without_inputs
+from strida.ops.lowering import Environment, Outline, blaming, run_on_host, without_inputs
 from strida.ops.registry import host_step_of, lowering_of
 from strida.reference import value_of
 from strida.runtime import flow
@@ -115,7 +115,8 @@ class Executor:
         else:
             infos = tuple(_info(x) if name else None for name, x in zip(node.inputs, inputs, strict=True))
             key = index, tuple(info and (info.kind, info.dtype, len(info.shape or ())) for info in infos)
-            body = self.inner.get(key) or self._executor(key, Outline(functions.expand(node, infos)))
+            with blaming(node):
+                body = self.inner.get(key) or self._executor(key, Outline(functions.expand(node, infos)))
             results = body.call([x for name, x in zip(node.inputs, inputs, strict=True) if name], {}, run)
         for name, result in zip(node.outputs, results, strict=False):
             values[name] = result if result is None or isinstance(result, list) else np.asarray(result, order="C")
