@@ -26,6 +26,9 @@ class TensorInfo:
     dtype: DType | None = None
     shape: tuple[int | str, ...] | None = None
     kind: Literal["tensor", "sequence", "optional tensor", "optional sequence"] = "tensor"
+    # Of a quantised tensor, whose elements stand for `(element - zero_point) * scale`.
+    scale: float | None = None
+    zero_point: int | None = None
 
 
 @dataclass
@@ -75,6 +78,7 @@ class Graph:
     # Main graph only: after a run, each of these initializers takes the value of the tensor it maps to.
     state: dict[str, str] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)
+    signatures: tuple[str, ...] = ()  # all the entry points of the file that this is one of
 
     def defined(self) -> set[str]:
         """The names that this graph itself gives a value."""
