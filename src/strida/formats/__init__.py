@@ -1,6 +1,7 @@
 """Model files become the model graph. Each reader is imported only when a file needs it."""
 
 import re
+from collections.abc import Mapping, Sequence
 
 from strida.errors import InputError, LimitError, ModelError, StridaError
 from strida.formats.files import ModelFile
@@ -27,10 +28,15 @@ _NOT_MODELS = {
 }
 
 
-def read(file: ModelFile, signature: str | None = None) -> Graph:
-    """Recognises the format by the content, whatever the file is called. `signature` names a TFLite entry point."""
+def read(
+    file: ModelFile, signature: str | None = None, shapes: Mapping[str, Sequence[int | str]] | None = None
+) -> Graph:
+    """Recognises the format by the content, whatever the file is called. `signature` names a TFLite entry point.
+
+    `shapes` are those that the caller will declare for some inputs, so a translation must not rely on the file's.
+    """
     try:
-        return _read(file, signature)
+        return _read(file, signature, shapes)
     except (StridaError, ImportError):
         raise
     except MemoryError as error:
@@ -39,19 +45,19 @@ def read(file: ModelFile, signature: str | None = None) -> Graph:
         raise ModelError(f"{file.name} is truncated or damaged ({type(error).__name__}: {error})") from error
 
 
-def _read(file: ModelFile, signature: str | None) -> Graph:
+def _read(file: ModelFile, signature: str | None, shapes: Mapping[str, Sequence[int | str]] | None) -> Graph:
     head, is_folder = file.data[:1024], file.path is not None and file.path.is_dir()
     if head[4:8] in (b"TFL3", b"CIR0"):
         from strida.formats import tflite
 
-        return tflite.read(file, signature)
+        return tflite.read(file, signature, shapes)
     for start, what in _NOT_MODELS.items():
         if not is_folder and re.match(start, head, re.DOTALL):
             raise ModelError(f"{file.name} is {what}")
     if is_folder or re.match(_ZIP, head):
         from strida.formats import nnpackage
 
-        return nnpackage.read(file, signature)
+        return nnpackage.read(file, signature, shapes)
     if signature is not None:
         raise InputError(f"{file.name} has no signatures; only TFLite and Circle models do")
     from strida.formats import mnn

@@ -6,7 +6,7 @@ import functools
 import io
 import json
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import PurePosixPath
@@ -26,7 +26,9 @@ MAX_UNPACKED = 2**31  # bytes of one zip member, which has to be unpacked into m
 Port = tuple[int, int]  # a model, and the position of one of its inputs or outputs
 
 
-def read(file: ModelFile, signature: str | None = None) -> Graph:
+def read(
+    file: ModelFile, signature: str | None = None, shapes: Mapping[str, Sequence[int | str]] | None = None
+) -> Graph:
     member = _folder_members(file) if file.path and file.path.is_dir() else _zip_members(file)
     try:
         manifest = json.loads(bytes(member(MANIFEST)))
@@ -36,14 +38,16 @@ def read(file: ModelFile, signature: str | None = None) -> Graph:
     if not isinstance(locations, list) or not locations or not all(isinstance(entry, str) for entry in locations):
         raise ModelError(f'the {MANIFEST} of {file.name} lacks a list of "models"')
 
+    alone = len(locations) == 1 or "pkg-outputs" not in manifest
+
     @functools.cache
     def model(location: str) -> Graph:
         data = member(location)
         if data[4:8] not in (b"TFL3", b"CIR0"):
             raise UnsupportedError(f'"{location}" in {file.name} is neither a Circle nor a TFLite model')
-        return tflite.read(ModelFile(data), signature)
+        return tflite.read(ModelFile(data), signature, shapes if alone else None, any_sizes=bool(shapes) and not alone)
 
-    if len(locations) == 1 or "pkg-outputs" not in manifest:
+    if alone:
         return model(locations[0])  # unconnected models are alternatives, and the first is the default
     return _connected([model(location) for location in locations], manifest)
 

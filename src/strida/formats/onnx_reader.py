@@ -13,6 +13,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from strida.errors import LimitError, ModelError, UnsupportedError
+from strida.formats import onnx_quantization
 from strida.formats.files import ModelFile
 from strida.formats.memory import check_fits_in_memory
 from strida.formats.onnx_schema import AttributeProto, ModelProto, TensorProto
@@ -71,6 +72,7 @@ def read(file: ModelFile) -> Graph:
     # The writer lists new state values as outputs, so that other engines can carry the state themselves.
     extra = json.loads(graph.metadata.pop(f"{STATE_KEY}.outputs", "[]"))
     graph.outputs = [info for info in graph.outputs if info.name not in extra]
+    onnx_quantization.restore(graph)
     return graph
 
 

@@ -14,6 +14,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from strida.errors import InputError, LimitError
+from strida.formats import onnx_quantization
 from strida.formats.onnx_opsets import Upgrader
 from strida.formats.onnx_reader import STATE_KEY
 from strida.ir.dtypes import BOOL, INT64, STRING, Array
@@ -71,7 +72,7 @@ class _Writer:
         self.opsets = {"": self.upgrader.opset}
 
     def model(self) -> onnx.ModelProto:
-        main, metadata = self.main, dict(self.main.metadata)
+        main, metadata = self.main, self.main.metadata | onnx_quantization.entries(self.main)
         if main.state:
             listed = {info.name for info in main.outputs}
             extra = {new: main.initializers[name] for name, new in main.state.items() if new not in listed}

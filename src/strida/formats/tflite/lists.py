@@ -20,7 +20,7 @@ Entry: TypeAlias = int | Tensor | None  # of an index vector: a constant, a comp
 def list_update(concatenation: Operator, makers: Makers) -> tuple[Tensor, Tensor] | None:
     """The list and the index, if the operator sets one item of it to its second input."""
     match concatenation.inputs:
-        case [Tensor() as head, Tensor(shape=(1, *others), quantization=None), Tensor() as tail]:
+        case [Tensor() as head, Tensor(declared_shape=(1, *others), quantization=None), Tensor() as tail]:
             zeros, to_end = [0] * len(others), [-1] * len(others)
         case _:
             return None
@@ -56,4 +56,4 @@ def _entries(x: Tensor | None, makers: Makers, depth: int = 2) -> list[Entry]:
             return [entry for part in parts for entry in _entries(part, makers, depth - 1)]
         case Operator("RESHAPE" | "EXPAND_DIMS", [source, *_]):
             return _entries(source, makers, depth - 1)
-    return [x if x.shape in ((), (1,)) else None]
+    return [x if x.declared_shape in ((), (1,)) else None]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,10 @@ class Tensor:
     quantization: Quantization | None = None
     is_variable: bool = False
     unsupported: str = ""  # what keeps Strida from reading it, if anything
+    declared_shape: tuple[int | None, ...] = field(init=False)  # the file's, even if the caller opens its sizes
+
+    def __post_init__(self) -> None:
+        self.declared_shape = self.shape
 
     @property
     def rank(self) -> int:
@@ -106,3 +110,9 @@ class Signature:
 class Model:
     subgraphs: list[Subgraph]
     signatures: dict[str, Signature]
+    metadata: bytes = b""  # a flatbuffer of its own
+
+    @property
+    def entries(self) -> list[int]:
+        """The subgraphs that a caller can run."""
+        return sorted({0, *(signature.subgraph for signature in self.signatures.values())})

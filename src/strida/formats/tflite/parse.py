@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import struct
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -97,7 +99,14 @@ class _Parser:
                 for side in ("Inputs", "Outputs")
             )
             signatures[_text(table.SignatureKey())] = Signature(table.SubgraphIndex(), inputs, outputs)
-        return Model(subgraphs, signatures)
+        return Model(subgraphs, signatures, self.metadata())
+
+    def metadata(self) -> bytes:
+        with contextlib.suppress(ModelError, ValueError, TypeError, struct.error):  # the model runs without it
+            for table in tables(self.root, "Metadata"):
+                if table.Name() == b"TFLITE_METADATA":
+                    return self.buffer(table.Buffer()).tobytes()
+        return b""
 
     def subgraph(self, table: Any) -> Subgraph:
         entries = tables(table, "Tensors")

@@ -2,53 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
-
-import numpy as np
+from collections.abc import Mapping
 
 from strida.errors import ModelError
 from strida.formats.tflite.model import Model, Operator, Subgraph, Tensor
 from strida.formats.tflite.op import Op
 from strida.formats.tflite.rules import RULES
-from strida.ir.dtypes import Array
+from strida.formats.tflite.variables import Variables
 from strida.ir.graph import Node
 from strida.ir.graph_builder import GraphBuilder
 
 
-@dataclass
-class Variables:
-    """Everything that lasts from run to run. Each variable is an initializer of the main graph."""
-
-    main: GraphBuilder
-    names: dict[Hashable, str] = field(default_factory=dict)
-
-    def declare(self, key: Hashable, stem: str) -> str:
-        if key not in self.names:
-            self.names[key] = self.main.names.fresh(stem or "variable")
-        return self.names[key]
-
-    @property
-    def initial(self) -> dict[str, Array]:
-        return self.main.graph.initializers
-
-
 class Scope:
-    """One copy of a subgraph, written to `builder`. `assigned` has the latest value of each changed variable."""
+    """One copy of a subgraph, written to `builder`. `assigned` has the latest value of each changed variable.
+
+    The tensors in `named` have their names already.
+    """
 
     def __init__(
-        self, model: Model, subgraph: Subgraph, builder: GraphBuilder, variables: Variables, assigned: dict[str, str]
+        self,
+        model: Model,
+        subgraph: Subgraph,
+        builder: GraphBuilder,
+        variables: Variables,
+        assigned: dict[str, str],
+        named: Mapping[Tensor, str],
     ) -> None:
         self.model, self.subgraph, self.builder = model, subgraph, builder
         self.variables, self.assigned = variables, assigned
         self.values: dict[Tensor, str] = {}  # for a resource handle, the name of its variable
         self.makers: dict[Tensor, Operator] = {}
-        # Inputs and outputs choose first, so that they keep their names where other tensors repeat them.
-        tensors = dict.fromkeys(subgraph.inputs + subgraph.outputs + subgraph.tensors)
-        self.names = {tensor: builder.names.fresh(tensor.name or "tensor") for tensor in tensors}
+        self.names = {x: named.get(x) or builder.names.fresh(x.name or "tensor") for x in subgraph.tensors}
 
     def enter(self, index: int, builder: GraphBuilder, assigned: dict[str, str]) -> Scope:
-        return Scope(self.model, self.model.subgraphs[index], builder, self.variables, assigned)
+        return Scope(self.model, self.model.subgraphs[index], builder, self.variables, assigned, {})
 
     def run(self, arguments: list[str]) -> list[str]:
         """Translates the subgraph with `arguments` as its inputs, and returns its outputs."""
@@ -73,14 +60,11 @@ class Scope:
 
     def variable_of(self, tensor: Tensor) -> str:
         """The variable behind a tensor that a recurrent operator updates in place."""
-        return self.variables.names.setdefault(tensor, self.names[tensor])
+        return self.variables.names[tensor]
 
     def read(self, variable: str, like: Tensor) -> str:
         """The variable's current value. One that was given no initial value starts as zeros shaped `like`."""
-        if variable not in self.variables.initial:
-            like.check_fits_in_memory()
-            given = like.data if like.is_variable else None
-            self.variables.initial[variable] = np.full(like.default_shape, like.zero) if given is None else given
+        self.variables.use(variable, like)
         return self.assigned.get(variable, variable)
 
     def assign(self, variable: str, value: str, like: Tensor) -> None:

@@ -13,6 +13,7 @@ from strida.errors import ModelError
 from strida.formats.tflite.model import Tensor
 from strida.formats.tflite.op import Op
 from strida.formats.tflite.rules import translates
+from strida.formats.tflite.variables import handle_key
 from strida.ir.dtypes import BOOL, DType
 from strida.ir.graph import OWN_DOMAIN, Graph, TensorInfo
 from strida.ir.graph_builder import GraphBuilder
@@ -122,14 +123,9 @@ def loop(op: Op) -> list[str]:
     return _take_results(op, outputs, variables, arguments)
 
 
-def _declare(op: Op, options: object) -> str:
-    container, name = (getattr(options, field)() or b"" for field in ("Container", "SharedName"))
-    return op.scope.variables.declare((container, name), name.decode(errors="replace"))
-
-
 @translates("VAR_HANDLE")
 def variable_handle(op: Op) -> str:
-    return _declare(op, op.options)
+    return op.scope.variables.names[handle_key(op.options)]
 
 
 def _variable(op: Op) -> str:
@@ -155,7 +151,7 @@ def call_once(op: Op) -> list[str]:
     if _adopt_initial_values(op):
         return []
     variables = op.scope.variables
-    pending = variables.declare(op.operator.callees[0], "uninitialized")
+    pending = variables.names[op.operator.callees[0]]
     variables.initial[pending] = np.array(True)
     _branch(op, op.scope.assigned.get(pending, pending), _call(op, 0, []), lambda builder, assigned: [])
     op.scope.assigned[pending] = op.node("Identity", np.array(False))
@@ -164,16 +160,9 @@ def call_once(op: Op) -> list[str]:
 
 def _adopt_initial_values(op: Op) -> bool:
     """Where the subgraph only assigns constants, as is usual, they are simply the variables' initial values."""
-    handles, initial = {}, {}
-    for step in op.scope.model.subgraphs[op.operator.callees[0]].operators:
-        match step.name, step.inputs:
-            case "VAR_HANDLE", _:
-                handles[step.outputs[0]] = _declare(op, step.options)
-            case "ASSIGN_VARIABLE", [Tensor() as handle, Tensor(data=np.ndarray() as data)] if handle in handles:
-                initial[handles[handle]] = data
-            case _:
-                return False
-    if any(variable in op.scope.variables.initial for variable in initial):  # already in use
+    variables = op.scope.variables
+    initial = variables.constants_of(op.operator.callees[0])
+    if initial is None or any(variable in variables.initial for variable in initial):  # already in use
         return False
-    op.scope.variables.initial.update(initial)
+    variables.initial.update(initial)
     return True

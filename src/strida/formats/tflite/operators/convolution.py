@@ -116,7 +116,7 @@ def convolution(op: Op) -> str:
     order = _FILTER_ORDERS[op.name]
     filters, per_group, *kernel = _filter_shape(op, order)
     rank, axes = len(order), "DHW"[-len(kernel) :]
-    channels = op.input(0).shape[-1] if op.input(0).rank else None
+    channels = op.input(0).declared_shape[-1] if op.input(0).declared_shape else None
     if channels is None:
         channels = filters // max(op.options.DepthMultiplier(), 1) if op.name == "DEPTHWISE_CONV_2D" else per_group
     x, weights = op.real(0, channels_first(rank)), op.weights(1, order)
