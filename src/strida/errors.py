@@ -29,6 +29,10 @@ class Stopped(StridaError):
     """The run was cancelled or timed out."""
 
 
+def how_to_install(extra: str) -> str:
+    return f'in a clone of Strida, run pip install ".[{extra}]"'
+
+
 def index_error(origin: str) -> InputError:
     """Every device reports a bad index in the same words."""
     return InputError(f"{origin}: an index is out of range")

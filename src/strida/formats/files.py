@@ -9,7 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from strida.errors import ModelError, UnsupportedError
+from strida.errors import ModelError
+from strida.formats import hub
 
 Bytes = bytes | mmap.mmap
 
@@ -49,8 +50,9 @@ class ModelFile:
     def open(cls, source: str | os.PathLike[str] | bytes | bytearray | memoryview) -> ModelFile:
         if isinstance(source, bytes | bytearray | memoryview):
             return cls(bytes(source))
-        if isinstance(source, str) and source.startswith("hf://"):
-            return _from_hub(source)
+        if isinstance(source, str) and source.startswith(hub.SCHEME):
+            path, fetch = hub.download(source)
+            return cls(_mapped(path), path, fetch)
         path = Path(source).expanduser()
         return cls(b"" if path.is_dir() else _mapped(path), path)
 
@@ -76,30 +78,9 @@ class ModelFile:
         is_folder = self.path.is_dir()
         folder = self.path if is_folder else self.path.parent
         found = (folder / relative).resolve()
-        # A Hugging Face cache links the model and its weights into one folder of blobs.
-        linked = not is_folder and found.parent == self.path.resolve().parent
-        if not (linked or found.is_relative_to(folder.resolve())):
+        linked_alike = not is_folder and found.parent == self.path.resolve().parent
+        if not (linked_alike or found.is_relative_to(folder.resolve()) or hub.is_blob_of(folder, found)):
             raise outside
         if not found.is_file():
             raise ModelError(f'{self.name} needs the file "{location}", which is missing; put it in {folder}')
         return found
-
-
-def _from_hub(address: str) -> ModelFile:
-    parts = address.removeprefix("hf://").split("/", 2)
-    if len(parts) < 3:
-        raise ModelError(f"{address} is not of the form hf://owner/repo/file")
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError as error:
-        raise UnsupportedError("hf:// addresses need huggingface_hub: install Strida's `hub` extra") from error
-    repo, member = "/".join(parts[:2]), PurePosixPath(parts[2])
-
-    def fetch(name: str) -> Path:
-        try:
-            return Path(hf_hub_download(repo, str(member.parent / name)))
-        except Exception as error:  # the hub client raises HTTP, OS and validation errors with no common base
-            raise ModelError(f"cannot fetch {member.parent / name} from {repo}: {error}") from error
-
-    path = fetch(member.name)
-    return ModelFile(_mapped(path), path, fetch)
