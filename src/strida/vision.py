@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 import numpy as np
 
 from strida import expr as E
-from strida.errors import InputError, LimitError, ModelError, UnsupportedError
+from strida.errors import InputError, LimitError, ModelError, UnsupportedError, how_to_install
 from strida.expr.dimensions import as_dims, size_scalar, size_vector
 from strida.expr.promotion import as_expr
 from strida.expr.recording import apply
@@ -43,7 +43,7 @@ def load_picture(path: str | os.PathLike[str]) -> NDArray[np.uint8]:
     try:
         from PIL import Image, ImageOps
     except ImportError as error:
-        raise UnsupportedError("reading pictures needs Pillow: install Strida's `vision` extra") from error
+        raise UnsupportedError(f"reading pictures needs Pillow; {how_to_install('vision')}") from error
     try:
         with Image.open(os.path.expanduser(path)) as stored:
             picture = _with_8_bits(ImageOps.exif_transpose(stored))

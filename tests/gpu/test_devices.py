@@ -117,7 +117,7 @@ def test_a_missing_library_says_what_to_install():
     absent = "import sys; sys.modules.update(dict.fromkeys(['wgpu', 'pyopencl', 'cuda']))"
     listed = python(f"{absent}; from strida.cli import main; sys.argv[1:] = ['devices', '--json', '--all']; main()")
     described = {each["name"]: each["description"] for each in json.loads(listed)}
-    assert all(f"pip install 'strida[{name}]'" in described[name] for name in devices.GPUS)
+    assert all(f'pip install ".[{name}]"' in described[name] for name in devices.GPUS)
 
 
 def test_memory_is_reused_across_sizes_and_models(gpu):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, SupportsIndex
 
 from strida.backends.interface import Backend
 from strida.backends.placement import PlacedBackend
-from strida.errors import DeviceError, InputError
+from strida.errors import DeviceError, InputError, how_to_install
 from strida.runtime import cache
 from strida.runtime.locks import Lock
 
@@ -34,7 +34,7 @@ def open_gpu(name: str) -> Device:
         with _opening:
             device = _opened(name)
     except ImportError as error:
-        raise DeviceError(f"the {name} back end is not installed ({error}); pip install 'strida[{name}]'") from error
+        raise DeviceError(f"the {name} back end is not installed ({error}); {how_to_install(name)}") from error
     device.check_process()
     return device
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from cuda.bindings import nvrtc
 
 from strida.backends.gpu.kernel import DIALECTS
-from strida.errors import DeviceError
+from strida.errors import DeviceError, how_to_install
 
 
 def version() -> str:
     try:
         return "{1}.{2}".format(*nvrtc.nvrtcVersion())
     except RuntimeError as error:  # the library is loaded on first use
-        raise DeviceError("NVRTC, CUDA's compiler, was not found; pip install 'strida[cuda]'") from error
+        raise DeviceError(f"NVRTC, CUDA's compiler, was not found; {how_to_install('cuda')}") from error
 
 
 def check_supported(gpu: str, capability: int, driver_version: int) -> None:
