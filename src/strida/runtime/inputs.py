@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from strida.backends.dlpack import from_dlpack
 from strida.backends.interface import DeviceArray
 from strida.errors import InputError
 from strida.ir.dtypes import STRING, Array, DType, is_float, is_integer
@@ -59,7 +60,7 @@ def as_array(info: TensorInfo, value: Any, role: str = "input") -> Array:
 
     try:
         foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray | DeviceArray)
-        array = np.from_dlpack(value) if foreign else np.asarray(value)
+        array = from_dlpack(value) if foreign else np.asarray(value)
     except (ValueError, TypeError, BufferError, RuntimeError) as error:
         raise refuse(f"is not an array ({error})") from error
     came = f"is {array.dtype} {list(array.shape)}"

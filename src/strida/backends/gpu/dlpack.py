@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from strida.backends.dlpack import DTYPES, is_dense, tensor_in
 from strida.backends.gpu.device import Block
 from strida.backends.interface import DeviceArray
 from strida.errors import InputError
@@ -20,26 +19,6 @@ if TYPE_CHECKING:
 
 _CUDA = 2  # DLPack's number for the kind of device
 _DEFAULT_STREAM = 1  # and for the stream that we use
-_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
-
-
-class _Tensor(ctypes.Structure):
-    """DLTensor, with which the content of a "dltensor" capsule begins."""
-
-    _fields_ = (
-        ("data", ctypes.c_size_t), ("device_type", ctypes.c_int32), ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32), ("code", ctypes.c_uint8), ("bits", ctypes.c_uint8), ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)), ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )  # fmt: skip
-
-
-_content = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-_DTYPES = {
-    (code, bits): f"{kind}{bits}".replace("bool8", "bool") for code, kind in _KINDS.items() for bits in (8, 16, 32, 64)
-}
 
 
 class CudaArray(DeviceArray):
@@ -65,8 +44,8 @@ class CudaArray(DeviceArray):
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
     ) -> Any:
         """NumPy makes the capsule, of an array that it never reads. A run has finished, so no stream need wait."""
-        kind = next((pair for pair, name in _DTYPES.items() if name == self.dtype.name), None)
-        if kind is None or copy or dl_device not in (None, (_CUDA, 0)):
+        kind = next((pair for pair, name in DTYPES.items() if name == self.dtype.name), None)
+        if kind is None or kind[1] < 8 or copy or dl_device not in (None, (_CUDA, 0)):
             raise BufferError(f"DLPack cannot share {self!r} in that way; np.asarray copies it")
         layout = {
             "shape": self.shape,
@@ -75,7 +54,7 @@ class CudaArray(DeviceArray):
             "version": 3,
         }
         capsule = np.asarray(SimpleNamespace(__array_interface__=layout, owner=self)).__dlpack__()
-        tensor = _Tensor.from_address(_content(capsule, b"dltensor"))
+        tensor = tensor_in(capsule)
         tensor.device_type, (tensor.code, tensor.bits) = _CUDA, kind
         return capsule
 
@@ -102,19 +81,17 @@ def borrow(device: CudaDevice, value: Any) -> CudaArray | Array | None:
     if number != 0:
         raise InputError(f"a tensor lies on GPU {number}, and the model on GPU 0; choose it with CUDA_VISIBLE_DEVICES")
     try:
-        capsule = value.__dlpack__(stream=_DEFAULT_STREAM)  # unclaimed, so it frees the tensor when it goes
-        tensor = _Tensor.from_address(_content(capsule, b"dltensor"))
-        dtype = named(_DTYPES[tensor.code, tensor.bits])
+        capsule = value.__dlpack__(stream=_DEFAULT_STREAM)
+        tensor = tensor_in(capsule)
+        dtype = named(DTYPES[tensor.code, tensor.bits])
+        if tensor.bits < 8:
+            raise BufferError(f"its elements of {dtype} are packed; move it to the host")
     except (BufferError, KeyError, RuntimeError, TypeError) as error:
         raise InputError(f"a tensor on the GPU cannot be shared: {error}") from error
     shape, address = tuple(tensor.shape[: tensor.ndim]), tensor.data + tensor.byte_offset
-    if not tensor.strides or _is_dense(shape, strides := tensor.strides[: tensor.ndim]):
+    if not tensor.strides or is_dense(shape, strides := tensor.strides[: tensor.ndim]):
         return CudaArray(device, address, shape, dtype, capsule)
     reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
     below, item = -sum(reach for reach in reaches if reach < 0), dtype.itemsize
     span = np.asarray(CudaArray(device, address - below * item, (sum(map(abs, reaches)) + 1,), dtype, capsule))
     return np.lib.stride_tricks.as_strided(span[below:], shape, [stride * item for stride in strides])
-
-
-def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    return 0 in shape or all(size == 1 or strides[n] == math.prod(shape[n + 1 :]) for n, size in enumerate(shape))
