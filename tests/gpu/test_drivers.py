@@ -1,17 +1,20 @@
 """What drivers and their bindings may do: refuse, run out, and be interrupted."""
 
 import gc
+import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import strida
 from strida import expr as E
 from strida.backends.gpu.device import TooManyThreads
-from tests.support import assert_same, random
+from tests.gpu.support import agree, kinds, steps
+from tests.support import assert_same, parse, random, single
 
 
 def only(gpu, *languages):
@@ -84,6 +87,32 @@ def test_a_kernel_that_gets_fewer_threads_than_the_device_has(gpu):
         sums, turned = strida.build(results, device=gpu.name)(data)
     assert_same(sums, (data * 3.25).sum(0), atol=1e-3)
     assert_same(turned, data.T + 3.25)
+
+
+_ATTENTION = """g (float[2, 37, 20] q, float[2, 20, 70] k, float[2, 70, 24] v) => (float[] y) {
+    s = MatMul(q, k) p = Softmax(s) y = MatMul(p, v) }"""
+_TEMPLATES = {
+    "matmul": lambda: single("MatMul", random(17, 300), random(300, 45)),
+    "conv": lambda: single("Conv", random(1, 8, 9, 9), random(24, 8, 3, 3), constants=[1], pads=[1] * 4),
+    "attention": lambda: (parse(_ATTENTION), {"q": random(2, 37, 20), "k": random(2, 20, 70), "v": random(2, 70, 24)}),
+    "pool": lambda: single("MaxPool", random(1, 8, 40, 41), kernel_shape=[3, 3]),
+    "rows": lambda: single("Softmax", random(3, 2001)),
+    "columns": lambda: single("Softmax", random(2, 300, 24), axis=1),
+    "transpose": lambda: single("Transpose", random(45, 71)),
+    "scan": lambda: single("CumSum", random(2, 40_003), np.int64(1), constants=[1]),
+    "sort": lambda: single("TopK", random(2, 700), np.array([30]), constants=[1], outputs=2),
+    "scatter": lambda: single("ScatterElements", random(9), np.arange(999) % 7, random(999), reduction="add"),
+}
+
+
+@pytest.mark.parametrize("kind", _TEMPLATES)
+def test_every_template_makes_do_with_64_threads(gpu, kind):
+    only(gpu, "opencl")
+    with mock.patch.object(gpu, "_most_threads_for", return_value=64):
+        model = agree(gpu, *_TEMPLATES[kind]())
+    assert kind in kinds(model)
+    sizes = [re.search(r"group_size\((\d+)", step.source) for step in steps(model)]
+    assert max(int(size[1]) for size in sizes) <= 64
 
 
 def test_a_cached_binary_that_the_driver_refuses_is_replaced(gpu):

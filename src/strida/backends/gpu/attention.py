@@ -25,7 +25,7 @@ from strida.passes.schedule import Anchor, Group
 _LARGEST_HEAD = 128
 _MOST_SCORE_READS = 3
 _KEYS = 32  # in a block
-_TEAM, _TEAMS = 8, 16  # the threads that share a query, and how many such teams a group has
+_TEAM, _MOST_TEAMS = 8, 16  # the threads that share a query, and how many such teams a group may have
 
 
 @dataclass(eq=False, repr=False)
@@ -40,8 +40,7 @@ def fits(op: Attention, target: Target) -> bool:
     """Whether the blocks fit in shared memory. If not, it stays two matmuls and a softmax."""
     heads = op.operands[0].shape[-1], op.shape[-1]
     small = all(isinstance(size, int) and size <= _LARGEST_HEAD for size in heads)
-    enough = target.shared_bytes >= 32 << 10 and target.threads >= _TEAM * _TEAMS
-    return small and enough and len(op.operands) <= 3 + _MOST_SCORE_READS
+    return small and target.shared_bytes >= 32 << 10 and len(op.operands) <= 3 + _MOST_SCORE_READS
 
 
 class Head:
@@ -112,11 +111,12 @@ class _Attention:
         self.depth = -(-hint(self.key_tensor.shape[-1]) // LANES) * LANES
         self.size = -(-hint(self.value_tensor.shape[-1]) // (_TEAM * LANES)) * (_TEAM * LANES)
         self.pitch = max(self.depth, self.size) + LANES
-        plenty = hint(product(group.anchor.shape[:-1])) >= 4 * _TEAMS * k.target.processors
-        block = _TEAMS * (2 if plenty and self.pitch < 100 else 1)
-        self.head = Head(k, group, _TEAM * _TEAMS, block)
+        teams = min(_MOST_TEAMS, k.target.threads // _TEAM)
+        plenty = hint(product(group.anchor.shape[:-1])) >= 4 * teams * k.target.processors
+        block = teams * (2 if plenty and self.pitch < 100 else 1)
+        self.head = Head(k, group, _TEAM * teams, block)
         self.teams = Teams(k, _TEAM)
-        self.rows = [self.teams.team + first for first in range(0, block, _TEAMS)]
+        self.rows = [self.teams.team + first for first in range(0, block, teams)]
         self.queries, self.weights = k.shared(F32, block * self.pitch), k.shared(F32, block * (_KEYS + LANES))
         self.block = k.shared(F32, _KEYS * self.pitch)  # the keys, and then their values
 

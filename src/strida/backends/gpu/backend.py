@@ -58,11 +58,7 @@ class GpuBackend:
     def compile(self, inputs: Sequence[Input], outputs: Sequence[Tensor], run: Run) -> GpuProgram:
         device = self.device
         device.check_process()
-        draft = Draft(outputs, device.target, self.half, run.poll)
-        for group, call in draft.calls.items():
-            if len(call.buffers) > device.target.most_buffers:
-                raise LimitError(f"{', '.join(group.origins)}: it reads more tensors than the device can bind")
-        kernels = self._loaded(draft, run)
+        draft, kernels = self._loaded(outputs, run)
         reported = (x.origin for call in draft.calls.values() for x in call.arguments if isinstance(x, Failure))
         failures = {origin: number for number, origin in enumerate(dict.fromkeys(reported), 1)}
         tasks = {}
@@ -77,18 +73,23 @@ class GpuBackend:
             device, self.workspaces, draft.steps, tasks, inputs, results, constants, sizes, block_of, list(failures)
         )
 
-    def _loaded(self, draft: Draft, run: Run) -> dict[str, Loaded]:
+    def _loaded(self, outputs: Sequence[Tensor], run: Run) -> tuple[Draft, dict[str, Loaded]]:
+        """A driver says only after compiling how many threads a kernel gets. Fewer call for other tiles."""
         target = self.device.target
         while True:
+            draft = Draft(outputs, target, self.half, run.poll)
+            for group, call in draft.calls.items():
+                if len(call.buffers) > target.most_buffers:
+                    raise LimitError(f"{', '.join(group.origins)}: it reads more tensors than the device can bind")
             try:
                 kernels, new = self.device.load([call.shader for call in draft.calls.values()], self.binaries, run.poll)
             except TooManyThreads:
                 if target.threads <= FEWEST_THREADS:
                     raise
-                draft.generate(target := replace(target, threads=target.threads // 2), run.poll)
+                target = replace(target, threads=target.threads // 2)
             else:
                 run.kernels_compiled += new
-                return kernels
+                return draft, kernels
 
     def _uploaded(self, buffers: Sequence[Buffer], run: Run) -> dict[Buffer, Block]:
         """Large ones one at a time, so that the host never holds a second copy of all the weights."""

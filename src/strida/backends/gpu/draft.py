@@ -55,10 +55,6 @@ class Draft:
             outputs = step(outputs)
         self.steps, self.results = fuse(outputs, max(target.most_buffers - _RESERVED_BUFFERS, 2))
         self.calls: dict[Group, Call] = {}
-        self.generate(target, poll)
-
-    def generate(self, target: Target, poll: Callable[[], None]) -> None:
-        """Called again with fewer threads, it shrinks the groups of all kernels but products and attention."""
         firsts: dict[object, Group] = {}
         for group in groups_in(self.steps):
             poll()
