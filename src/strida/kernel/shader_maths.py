@@ -1,7 +1,7 @@
 """The float32 functions that WGSL lacks, leaves undefined for some arguments, or may compute to only a few digits.
 
 Its compilers may reorder sums and split an fma, so whatever must be exact is done in integers. The series
-are Taylor's, over ranges where they converge quickly.
+are Taylor's, over ranges where they converge quickly. Some OpenCL devices need the division and the square root too.
 """
 
 from __future__ import annotations
@@ -139,8 +139,57 @@ def remainder(a: Value, b: Value) -> Value:
     return k.select(is_finite(a) & divisor.ne(0) & ~b.ne(b), copysign(size, a), math.nan)
 
 
+def _is_normal(exponent: Value) -> Value:
+    return exponent - 1 < 254
+
+
+def _normal_fields(x: Value) -> tuple[Value, Value]:
+    """As `_fields`, if `x` is a normal number."""
+    bits = x.bitcast(U32)
+    return bits & 0x7FFFFF | 0x800000, bits >> 23 & 0xFF
+
+
+def _signed(x: Value) -> Value:
+    return x.bitcast(I32).cast(F32)
+
+
+def _floor(x: Value) -> Value:
+    return x.builder.function("floor", x).cast(I32).bitcast(U32)
+
+
+def divide(a: Value, b: Value) -> Value:
+    """Correctly rounded, where all three numbers are normal.
+
+    The device's quotient of the mantissas is a few units off. So the remainder is small, and its low 32 bits are exact.
+    """
+    k = a.builder
+    a, b = k.alike(a, b)
+    (dividend, above), (divisor, below) = _normal_fields(a), _normal_fields(b)
+    smaller = (dividend < divisor).cast(U32)
+    dividend, exponent, inverse = dividend << smaller, above - below + 127 - smaller, 1 / _signed(divisor)
+    quotient = _floor(_signed(dividend) * 2.0**23 * inverse)
+    quotient += _floor(_signed((dividend << 23) - quotient * divisor) * inverse)
+    quotient += (((dividend << 23) - quotient * divisor << 1).bitcast(I32) > divisor.bitcast(I32)).cast(U32)
+    bits = (exponent - 1 << 23) + quotient | (a.bitcast(U32) ^ b.bitcast(U32)) & 0x80000000
+    return k.select(_is_normal(above) & _is_normal(below) & _is_normal(exponent), bits.bitcast(F32), a / b)
+
+
+def square_root(x: Value) -> Value:
+    """Correctly rounded for a normal number, in the same way."""
+    k, (mantissa, exponent) = x.builder, _normal_fields(x)
+    mantissa <<= ~exponent & 1
+    rough = _sqrt(_signed(mantissa) * 2.0**23)
+    root = _floor(rough)
+    root += _floor(_signed((mantissa << 23) - root * root) * 0.5 / rough)
+    root += (((mantissa << 23) - root * root).bitcast(I32) > root.bitcast(I32)).cast(U32)
+    bits = (exponent + 125 >> 1 << 23) + root
+    return k.select(x < 0, math.nan, k.select(_is_normal(exponent), bits.bitcast(F32), _sqrt(x)))
+
+
+CORRECTLY_ROUNDED: dict[str, Callable[..., Value]] = {"div": divide, "sqrt": square_root}
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "abs": lambda x: (x.bitcast(U32) & 0x7FFFFFFF).bitcast(F32),  # its own may flush a subnormal number to 0
+    "neg": lambda x: (x.bitcast(U32) ^ 0x80000000).bitcast(F32),  # and this may become 0 - x
     "pow": power,
     "rem": remainder,
     "cos": lambda x: _sine(x, 1),

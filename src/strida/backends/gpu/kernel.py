@@ -16,12 +16,12 @@ from strida.backends.kernel import PlanKernel
 from strida.ir.dtypes import FLOAT32, DType
 from strida.ir.sizes import Size, ceil_div, exact_quotient, hint, product
 from strida.ir.tensor import Buffer, Tensor
-from strida.kernel import elementwise
+from strida.kernel import elementwise, shader_maths
 from strida.kernel.dialects import Dialect
 from strida.kernel.dialects.cuda import Cuda
 from strida.kernel.dialects.opencl import OpenCl
 from strida.kernel.dialects.wgsl import Wgsl
-from strida.kernel.ir import I32, U16, Index, Operand, Type, Value
+from strida.kernel.ir import F32, I32, U16, Index, Operand, Type, Value
 from strida.kernel.shader import Shader, emit
 from strida.passes.schedule import storage_of
 
@@ -84,6 +84,12 @@ class Kernel(PlanKernel):
 
     def number(self, value: float, type: Type) -> Value:
         return self.value(value, type)
+
+    def apply(self, op: str, args: Sequence[Value]) -> Value:
+        """A quotient that is one bit off can move a floor, or a quantised value, by a whole step."""
+        if op in shader_maths.CORRECTLY_ROUNDED and args[0].type.wide(1) == F32 and not self.target.rounds_division:
+            return shader_maths.CORRECTLY_ROUNDED[op](*args)
+        return super().apply(op, args)
 
     def convert(self, x: Value, source: DType, target: DType) -> Value:
         if self.target.has_tensor_cores and source == FLOAT32 and target.name == "bfloat16":

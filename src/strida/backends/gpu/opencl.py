@@ -57,12 +57,12 @@ class OpenClDevice(GuardedDevice):
             most_buffers=device.max_parameter_size // 16,  # half of the room is left for integers
             has_int64=device.profile == "FULL_PROFILE" or "cles_khr_int64" in device.extensions,
             has_float64="cl_khr_fp64" in device.extensions,
+            rounds_division=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
         )
         super().__init__(
             "opencl", target, f"{device.name.strip()} ({device.platform.name})", is_software, device.max_mem_alloc_size
         )
-        exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        self.options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
+        self.options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * target.rounds_division]
         self._open()
 
     def translated(self, error: Exception) -> DeviceError | None:

@@ -18,6 +18,7 @@ class Target:
     most_buffers: int = 256  # that one kernel may use
     has_int64: bool = True
     has_float64: bool = True
+    rounds_division: bool = True  # correctly, in float32, and square roots too
     capability: int = 0  # CUDA's compute capability, such as 90
 
     @property

@@ -53,6 +53,7 @@ class WebGpuDevice(GuardedDevice):
             most_buffers=min(limits["max-storage-buffers-per-shader-stage"], 28),  # Metal has 31 slots for all kinds
             has_int64="shader-int64" in adapter.features,
             has_float64=False,
+            rounds_division=False,
         )
         largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]) // 256 * 256
         super().__init__(api.lower(), target, f"{info['device']} ({api})", is_software, largest)

@@ -97,8 +97,6 @@ fn from_half(x: u32) -> f32 { return unpack2x16float(x).x; }
                 return f"-{a}"
             case "xor", "b":
                 return f"{a} != {b}"
-            case "ne", "f":  # compilers may assume that nothing is NaN, so that test goes by the bits
-                return f"(bitcast<u32>({a}) & 0x7FFFFFFFu) > 0x7F800000u" if a == b else f"!({a} == {b})"
             case "rem", "i":  # Vulkan leaves its own undefined for negative numbers
                 return f"({a} - {a} / {b} * {b})"
             case "shl" | "shr", _:
