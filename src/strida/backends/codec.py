@@ -20,7 +20,7 @@ def encode(value: Any) -> bytes:
 def _plain(value: Any) -> Any:
     """Every JSON object has one key, which names its type."""
     match value:
-        case None | int() | str():
+        case None | int() | float() | str():
             return value
         case list():
             return [item if type(item) is int else _plain(item) for item in value]

@@ -113,3 +113,12 @@ def test_onnx_ends_take_the_scale_of_the_conversion_beside_them(body, expected):
         f"<float half = {{0.5}}, float two = {{2}}, float[2] each = {{1, 2}}, uint8 three = {{3}}> {{ {body} }}"
     )
     assert steps_of(oracles.read(model.SerializeToString())) == expected
+
+
+def test_scales_come_back_from_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("STRIDA_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("STRIDA_CACHE_LIMIT")
+    data = described_model(description())
+    first = steps_of(strida.load(data))
+    assert any(tmp_path.iterdir())
+    assert steps_of(strida.load(data)) == first == [(np.float32(0.1), 128), (np.float32(0.3), -5)]
