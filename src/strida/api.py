@@ -12,9 +12,9 @@ from strida.errors import InputError
 from strida.formats.files import ModelFile
 from strida.ir.graph import Graph, Node
 from strida.limits import PHYSICAL_MEMORY
-from strida.runtime.compiled import Compiled
+from strida.runtime.compiled import Compiled, EntryPoint
 from strida.runtime.devices import GPUS, Runtime
-from strida.runtime.inputs import nearest
+from strida.runtime.inputs import Shapes, checked_shapes, nearest
 from strida.runtime.model import Model
 
 if TYPE_CHECKING:
@@ -33,14 +33,21 @@ class Options(TypedDict, total=False):
     runtime: Runtime | None  # in place of `device` and `threads`
 
 
-def load(source: str | os.PathLike[str] | bytes, *, signature: str | None = None, **options: Unpack[Options]) -> Model:
+def load(
+    source: str | os.PathLike[str] | bytes,
+    *,
+    signature: str | None = None,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+    **options: Unpack[Options],
+) -> Model:
     """Opens a model from a path, from bytes or from "hf://owner/repo/file". It is compiled when it first runs.
 
-    `signature` picks one of a TFLite model's entry points.
+    `signature` picks one of a TFLite model's entry points. `shapes` replaces the declared shapes of some inputs; a name
+    in place of a number opens that size.
     """
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         raise InputError(f"load takes a path or bytes, not a {type(source).__name__}")
-    return model_of(ModelFile.open(source), options, signature)
+    return model_of(ModelFile.open(source), options, signature, checked_shapes(shapes or {}))
 
 
 def build(
@@ -55,7 +62,9 @@ def build(
     return model_of(graph_of(results, updates or {}), options)
 
 
-def model_of(source: Graph | ModelFile, options: Options, signature: str | None = None) -> Model:
+def model_of(
+    source: Graph | ModelFile, options: Options, signature: str | None = None, shapes: Shapes | None = None
+) -> Model:
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     runtime = options.get("runtime") or Runtime(options.get("device", "cpu"), options.get("threads"))
@@ -69,7 +78,8 @@ def model_of(source: Graph | ModelFile, options: Options, signature: str | None 
     if not isinstance(pins, Mapping) or not all(device in ("cpu", *GPUS) for device in pins.values()):
         raise InputError(f"placement must map nodes or operators to one of cpu, {', '.join(GPUS)}; got {pins!r}")
     backend = runtime._backend(options.get("precision", "fp32"), pins)
-    compiled = Compiled(source, backend, [outputs] if isinstance(outputs, str) else outputs, signature)
+    outputs = None if outputs is None else (outputs,) if isinstance(outputs, str) else tuple(outputs)
+    compiled = Compiled(source, backend, EntryPoint(signature, outputs, shapes))
     if pins:
         _check_pins(pins, compiled.graph)
     # What was left to this machine, such as the number of threads, is left to the one that unpickles the model.

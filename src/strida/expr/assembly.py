@@ -15,7 +15,7 @@ from strida.ir.graph import OWN_DOMAIN, Graph, Node, TensorInfo
 from strida.ir.graph_builder import Names
 from strida.ir.rename import inline
 from strida.limits import PHYSICAL_MEMORY
-from strida.runtime.compiled import Compiled
+from strida.runtime.compiled import Compiled, EntryPoint
 from strida.runtime.devices import Runtime
 from strida.runtime.model import Model
 
@@ -45,7 +45,7 @@ def evaluate(x: Expr) -> Array:
     if inputs := [step.outputs[0]._names[0] for step in _steps_behind([x]) if step.op == INPUT]:
         raise InputError(f"{x!r} depends on the input {inputs[0]!r}; pass it to strida.build and run that model")
     graph = graph_of({x.name or "#value": x}, {})
-    result: Array = Model(Compiled(graph, Runtime("reference")._backend("fp32"), None), PHYSICAL_MEMORY)()
+    result: Array = Model(Compiled(graph, Runtime("reference")._backend("fp32"), EntryPoint()), PHYSICAL_MEMORY)()
     return result
 
 

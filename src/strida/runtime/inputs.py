@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from strida.backends.interface import DeviceArray
 from strida.errors import InputError
 from strida.ir.dtypes import STRING, Array, DType, is_float, is_integer
 from strida.ir.graph import TensorInfo
+
+Shapes: TypeAlias = dict[str, tuple[int | str, ...]]  # by the input's name
 
 
 def describe(info: TensorInfo) -> str:
@@ -27,11 +29,25 @@ def nearest(name: str, names: Iterable[str]) -> str:
     return f"; the nearest are {', '.join(map(repr, close))}" if close else ""
 
 
+def checked_shapes(shapes: Mapping[str, Sequence[int | str]]) -> Shapes:
+    """The `shapes` option in plain types."""
+
+    def is_size(size: object) -> bool:
+        return bool(size) if isinstance(size, str) else isinstance(size, SupportsIndex) and int(size) >= 0
+
+    def is_shape(shape: object) -> bool:
+        return isinstance(shape, list | tuple) and all(map(is_size, shape))
+
+    if not isinstance(shapes, Mapping) or not all(map(is_shape, shapes.values())):
+        raise InputError(f"shapes maps inputs to lists of sizes and names, as in {{'x': ['batch', 3]}}; got {shapes!r}")
+    return {name: tuple(n if isinstance(n, str) else int(n) for n in shape) for name, shape in shapes.items()}
+
+
 def prepare(infos: Sequence[TensorInfo], feeds: Mapping[str, Any], on_device: bool = False) -> dict[str, Any]:
     """With `on_device`, a DeviceArray that needs no conversion stays as it is."""
     if not isinstance(feeds, Mapping):
         raise InputError(f"run takes a dict from input names to arrays, not a {type(feeds).__name__}")
-    names = [info.name for info in infos]
+    names = dict.fromkeys(info.name for info in infos)
     for name in feeds:
         if name not in names:
             raise InputError(f"the model has no input {name!r}; it takes {', '.join(map(repr, names)) or 'none'}")
@@ -55,8 +71,8 @@ def prepare(infos: Sequence[TensorInfo], feeds: Mapping[str, Any], on_device: bo
 def as_array(info: TensorInfo, value: Any, role: str = "input") -> Array:
     """`value` as a dense, aligned array of the declared type and shape."""
 
-    def refuse(what: str) -> InputError:
-        return InputError(f"the {role} {info.name!r} {what}; expected {describe(info)}")
+    def refuse(what: str, advice: str = "") -> InputError:
+        return InputError(f"the {role} {info.name!r} {what}; expected {describe(info)}{advice}")
 
     try:
         foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray | DeviceArray)
@@ -65,7 +81,7 @@ def as_array(info: TensorInfo, value: Any, role: str = "input") -> Array:
         raise refuse(f"is not an array ({error})") from error
     came = f"is {array.dtype} {list(array.shape)}"
     if not _fits(info, array.shape):
-        raise refuse(came)
+        raise refuse(came, _how_to_open(info, array.shape) if role == "input" else "")
     dtype = array.dtype.newbyteorder("=") if info.dtype is None else info.dtype
     if array.size and not _converts(array.dtype, dtype):
         raise refuse(came)
@@ -74,6 +90,14 @@ def as_array(info: TensorInfo, value: Any, role: str = "input") -> Array:
         if array.dtype != dtype and is_integer(array.dtype) and not _same_integers(array, converted):
             raise refuse(f"{came}, with values that {dtype} cannot hold")
     return converted
+
+
+def _how_to_open(info: TensorInfo, shape: Sequence[int]) -> str:
+    if info.shape is None or len(info.shape) != len(shape):
+        return ""
+    sizes = enumerate(zip(info.shape, shape, strict=True))
+    opened = [f"size{axis}" if isinstance(size, int) and size != actual else size for axis, (size, actual) in sizes]
+    return f". If the model allows other sizes than its file declares, load it with shapes={ {info.name: opened} }"
 
 
 def _needs_no_conversion(info: TensorInfo, value: DeviceArray) -> bool:

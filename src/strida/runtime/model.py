@@ -62,6 +62,25 @@ class Model:
     def outputs(self) -> list[TensorInfo]:
         return list(self._compiled.outputs)
 
+    @property
+    def metadata(self) -> dict[str, str]:
+        """What the file says of itself, such as "labels", "mean" and "std"."""
+        return dict(self._compiled.metadata)
+
+    @property
+    def signatures(self) -> list[str]:
+        """The names of the file's entry points, if it has any."""
+        return list(self._compiled.signatures)
+
+    def signature(self, name: str) -> Model:
+        """An entry point of the same file. It shares this model's state, and `cancel` stops both."""
+        other = Model(self._compiled.sibling(name), self._memory_limit, self._remake)
+        with self._state._lock:
+            self._state._arrays = other._state._arrays | self._state._arrays
+            self._state._initial |= other._compiled.initial_state
+        other._state, other._switch = self._state, self._switch
+        return other
+
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{i.name}: {describe(i)}" for i in side) for side in (self.inputs, self.outputs))
         return f"<strida.Model ({inputs}) -> ({outputs})>"
@@ -94,8 +113,10 @@ class Model:
         while not state._lock.acquire(timeout=0.02):
             run.poll()
         try:
-            results, shapes = self._run(inputs, state._arrays, run)
-            state._arrays = dict(zip(state._arrays, map(np.asarray, results[len(self._output_names) :]), strict=True))
+            own = {name: state._arrays[name] for name in self._compiled.initial_state}
+            results, shapes = self._run(inputs, own, run)
+            new = dict(zip(own, map(np.asarray, results[len(self._output_names) :]), strict=True))
+            state._arrays = state._arrays | new
         finally:
             state._lock.release()
         return results, shapes
@@ -157,12 +178,13 @@ class Model:
 
     def reset_state(self) -> None:
         with self._state._lock:
-            self._state._arrays = dict(self._compiled.initial_state)
+            self._state._arrays = dict(self._state._initial)
 
     def clone(self) -> Model:
         """A model that shares this one's weights and code. Its state starts as a copy of this one's."""
         twin = Model(self._compiled, self._memory_limit, self._remake)
-        twin._state = State(self._state._arrays)
+        twin._state = State(self._state._initial)
+        twin._state._arrays = dict(self._state._arrays)
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:

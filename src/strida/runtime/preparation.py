@@ -10,14 +10,31 @@ from strida.ir.graph import Graph, TensorInfo
 from strida.ir.prune import pruned
 from strida.ir.validate import validate
 from strida.ops.functions import check_supported
-from strida.runtime.inputs import nearest
+from strida.runtime.inputs import Shapes, describe, nearest
 
 
-def prepared(graph: Graph, outputs: Sequence[str] | None) -> Graph:
+def prepared(graph: Graph, outputs: Sequence[str] | None, shapes: Shapes | None) -> Graph:
     validate(graph)
+    graph = _with_shapes(graph, shapes) if shapes else graph
     graph = pruned(graph if outputs is None else _with_outputs(graph, outputs))
     check_supported(graph)
     return graph
+
+
+def _with_shapes(graph: Graph, shapes: Shapes) -> Graph:
+    declared = {info.name: info for info in graph.inputs}
+    for name, shape in shapes.items():
+        if name not in declared:
+            raise InputError(f"shapes names {name!r}, but the model takes {', '.join(map(repr, declared)) or 'none'}")
+        if declared[name].shape is not None and len(declared[name].shape or ()) != len(shape):
+            raise InputError(f"shapes gives {name!r} {len(shape)} axes, but it is {describe(declared[name])}")
+
+    def opened(info: TensorInfo) -> TensorInfo:
+        """The file states an output's sizes only for the inputs that it declares."""
+        return replace(info, shape=info.shape and tuple(f"{info.name}_{axis}" for axis in range(len(info.shape))))
+
+    inputs = [replace(info, shape=shapes.get(info.name, info.shape)) for info in graph.inputs]
+    return replace(graph, inputs=inputs, outputs=list(map(opened, graph.outputs)))
 
 
 def _with_outputs(graph: Graph, names: Sequence[str]) -> Graph:

@@ -53,5 +53,6 @@ class Shortcuts:
         if needed or len(table) >= MAX_BINDINGS:
             read, table = self.index = read + needed, {}
         inputs, state = ({name: values[name] for name in side} for side in (self.names, self.state))
-        places = [plan.outputs.index(name) for name in self.results]
+        place_of = {name: place for place, name in enumerate(plan.outputs)}
+        places = [place_of[name] for name in self.results]
         table[self._key(inputs, state, read)] = Shortcut(launch, names, places, [x.shape for x in inputs.values()])

@@ -17,7 +17,7 @@ class State(Mapping[str, Array]):
 
     def __init__(self, arrays: Mapping[str, Array]) -> None:
         # Arrays in here are replaced, never changed, so a stopped run has nothing to undo.
-        self._arrays = dict(arrays)
+        self._arrays, self._initial = dict(arrays), dict(arrays)
         self._lock = Lock()
 
     def __getitem__(self, name: str) -> Array:

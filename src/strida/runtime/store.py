@@ -34,6 +34,8 @@ class Interface(NamedTuple):
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     state: dict[str, str]
+    metadata: dict[str, str]
+    signatures: tuple[str, ...]
 
 
 class Place(NamedTuple):
