@@ -1,5 +1,6 @@
 from collections import Counter
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -40,7 +41,7 @@ def test_weights_shrink(tmp_path, bits, share, least_cosine):
         opset=11, k=random(70, 40, 3, 3), w=random(70, 96), v=random(50, 96), b=random(50),
     )  # fmt: skip
     feeds = {"x": random(3, 40, 3, 3)}
-    report, data, _ = quantized(tmp_path, model, bits=bits, samples=[feeds])
+    report, data, _ = quantized(tmp_path, model, bits=bits, samples=[feeds], mixed=False)
     got, want = check(data, feeds, atol=1e-2)(**feeds), onnxruntime_answers(model, feeds)[0]
     assert len(data) < share * len(model) and cosine(got, want) > least_cosine
     (change,) = report.outputs
@@ -135,7 +136,8 @@ def test_a_clip_stays_where_saturation_cannot_replace_it(tmp_path):
 
 def test_calibration_copes_with_zeros_and_infinities(tmp_path):
     model = parse("g (float[n, 16] x) => (float[n, 16] y) { y = Gemm(x, w, b) }", w=random(16, 16), b=random(16))
-    _, data, _ = quantized(tmp_path, model, calibration=[{"x": np.full((1, 16), value)} for value in (0, np.inf)])
+    with pytest.warns(UserWarning, match="NaNs or infinities"):
+        _, data, _ = quantized(tmp_path, model, calibration=[{"x": np.full((1, 16), value)} for value in (0, np.inf)])
     assert_same(strida.load(data)(np.zeros((1, 16))), random(16)[None], atol=1e-3)
 
 
@@ -212,3 +214,89 @@ def test_narrow_channels_are_stretched_in_large_maps_that_only_layers_read(tmp_p
     assert_close_to_original(data, model, feeds, 0.995 if stretched else 0.95)
     got, want = onnxruntime_answers(data, feeds)[0], onnxruntime_answers(model, feeds)[0]
     assert (cosine(got[:, 2:], want[:, 2:]) > 0.995) == stretched
+
+
+def code_types(graph):
+    names = {onnx.TensorProto.INT4: 4, onnx.TensorProto.INT8: 8}
+    return {t.name.removesuffix("_codes"): names[t.data_type] for t in graph.initializer if t.name.endswith("_codes")}
+
+
+def fragile_classifier():
+    """`first` has a huge weight in every block for an input that is always zero. The scores share a large offset."""
+    first, x = random(64, 64), random(40, 64, seed=3)
+    first[::32], x[:, ::32] = 40, 0
+    model = parse(
+        """g (float[n, 64] x) => (float[n, 64] y) {
+            a = MatMul(x, first)  b = MatMul(a, second)  c = MatMul(b, third)  y = Add(c, offset) }""",
+        first=first, second=random(64, 128, seed=1) / 64, third=random(128, 64, seed=2) / 11, offset=np.float32(-10),
+    )  # fmt: skip
+    return model, [{"x": part} for part in np.split(x, 5)], {"x": x}
+
+
+def test_an_offset_does_not_hide_damage(tmp_path):
+    model, samples, everything = fragile_classifier()
+    with pytest.warns(UserWarning, match="damaged"):
+        report, data, _ = quantized(tmp_path, model, bits=4, samples=samples, mixed=False)
+    (got,), (want,), (change,) = *(onnxruntime_answers(x, everything) for x in (data, model)), report.outputs
+    assert change.damaged and change.cosine > 0.99 and report.samples == 5 and "WARNING" in str(report)
+    assert change.centred_cosine == pytest.approx(
+        cosine(*(y - y.mean(1, keepdims=True) for y in (got, want))), abs=1e-3
+    )
+    assert change.top1_agreement == (got.argmax(1) == want.argmax(1)).mean()
+
+
+def test_only_the_layer_that_does_the_damage_keeps_8_bits(tmp_path):
+    model, samples, everything = fragile_classifier()
+    report, data, graph = quantized(tmp_path, model, bits=4, samples=samples)
+    assert code_types(graph) == {"first": 8, "second": 4, "third": 4}
+    assert (report.kept_at_8_bits, report.four_bit_share, report.warnings) == (["a"], 0.8, [])
+    got, want = (onnxruntime_answers(x, everything)[0] for x in (data, model))
+    assert cosine(got + 10, want + 10) > 0.98
+
+
+def test_weights_in_branches_are_tried_at_4_bits_too(tmp_path):
+    x, fragile = E.input("x", (8, 32)), random(32, 32)
+    fragile[0] = 40
+    y = E.cond(x.sum() < 1e9, lambda: (x * (np.arange(32) > 0)) @ fragile, lambda: x) @ random(32, 96, seed=1)
+    with pytest.warns(UserWarning, match="made-up inputs only"):
+        report, _, _ = quantized(tmp_path, strida.build({"y": y}).to_bytes(), bits=4)
+    assert report.four_bit_share == 0.75 and report.outputs[0].centred_cosine > 0.98
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+@pytest.mark.parametrize(
+    ("exclude", "left"),
+    [("h", "v"), ("v", "v"), ("Gemm", "w"), (["[vw]"], "v w"), ("ta*", "table"), (("h", "y"), "v w")],
+)
+def test_excluded_layers_stay_in_floats(tmp_path, exclude, left, calibrated):
+    weights = {"table": random(100, 16), "v": random(24, 16), "w": random(24, 32), "u": random(32, 32)}
+    model = parse(
+        """g (int64[n] ids) => (float[n, 32] z) {
+            e = Gather(table, ids)  t = Transpose(v)  h = MatMul(e, t)  y = Gemm(h, w)  z = MatMul(y, u) }""",
+        **weights,
+    )
+    feeds = {"ids": np.arange(100)}
+    _, data, graph = quantized(tmp_path, model, exclude=exclude, calibration=[feeds] if calibrated else None)
+    floats = [t for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT and len(t.dims) == 2]
+    assert sorted(np.prod(t.dims) for t in floats) == sorted(weights[name].size for name in left.split())
+    assert_close_to_original(data, model, feeds, 0.999)
+
+
+def test_a_pattern_must_match_and_leave_something(tmp_path):
+    model, _, _ = fragile_classifier()
+    with pytest.raises(strida.InputError, match=r"matches no layer.*'second'"):
+        quantize(model, tmp_path / "small.onnx", exclude="secnd")
+    with pytest.raises(strida.UnsupportedError, match="all are excluded"):
+        quantize(model, tmp_path / "small.onnx", exclude="*")
+
+
+@pytest.mark.parametrize(("dtype", "bits", "least"), [(ml_dtypes.bfloat16, 4, 0.99), (np.float16, 8, 0.9999)])
+def test_weights_of_16_bits(tmp_path, dtype, bits, least):
+    table, w, ids = random(100, 64).astype(dtype), random(64, 256).astype(dtype), np.arange(9)
+    name = np.dtype(dtype).name
+    text = f"g (int64[n] ids) => ({name}[n, 256] y) {{ rows = Gather(table, ids)  y = MatMul(rows, w) }}"
+    model = parse(text, table=table, w=w)
+    report, data, _ = quantized(tmp_path, model, bits=bits, samples=[{"ids": ids}])
+    got = strida.load(data)(ids)
+    assert report.weights == 2 and got.dtype == dtype and len(data) < len(model) * (0.45 if bits == 4 else 0.6)
+    assert cosine(got.astype(float), table[ids].astype(float) @ w.astype(float)) > least

@@ -30,7 +30,8 @@ class _Layer(NamedTuple):
 def quantize_activations(editor: Editor, samples: Sequence[Mapping[str, Any]]) -> int:
     """Returns the number of layers that now compute in integers."""
     readers = editor.readers()
-    layers = [layer for node in editor.graph.nodes if (layer := _as_layer(editor, node, readers))]
+    included = [node for node in editor.graph.nodes if id(node) not in editor.excluded]
+    layers = [layer for node in included if (layer := _as_layer(editor, node, readers))]
     if not layers:
         return 0
     nodes = _integer_nodes(editor, layers)

@@ -10,6 +10,7 @@ import numpy as np
 
 from strida.api import model_of
 from strida.ir.dtypes import Array
+from strida.tools.progress import counted
 from strida.tools.quantization.editor import Editor, is_standard
 
 
@@ -65,7 +66,7 @@ def calibrate(
     model = model_of(editor.graph, {"outputs": list(channel_axes)})
     statistics = {name: Statistics(axis) for name, axis in channel_axes.items()}
     partners = _rectified_terms(editor)
-    for feeds in samples:
+    for feeds in counted("Calibrating", samples):
         tensors = model.run(feeds)
         for name, values in tensors.items():
             if (other := tensors.get(partners.get(name, ""))) is not None:

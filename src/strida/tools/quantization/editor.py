@@ -24,6 +24,7 @@ class Editor:
         self.names = Names(all_names(graph))
         self.opset = max([_CHANNEL_SCALES_OPSET, *graph.standard_opsets()])
         self.compressed: list[str] = []  # the weights that have become integers
+        self.excluded: set[int] = set()  # the ids of the layers that stay in floats
 
     def add(self, into: Graph, op: str, inputs: list[str | Array], output: str, **attributes: Any) -> str:
         """Adds a node that makes the tensor `output`. An input that is an array becomes a constant."""

@@ -11,7 +11,7 @@ from strida.ir.dtypes import FLOAT32, Array
 from strida.ir.graph import Graph, Node, TensorInfo
 from strida.tools.quantization.editor import Editor, is_standard
 
-_REARRANGING = ("Cast", "Concat", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+REARRANGING = ("Cast", "Concat", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def fold_rearranged_weights(editor: Editor) -> None:
@@ -21,7 +21,7 @@ def fold_rearranged_weights(editor: Editor) -> None:
         for node in graph.nodes:
             for name in node.reads():
                 readers[name].append(node.op)
-        for node in [node for node in graph.nodes if is_standard(node, *_REARRANGING)]:
+        for node in [node for node in graph.nodes if is_standard(node, *REARRANGING)]:
             names = set(filter(None, node.inputs))
             if not names <= graph.initializers.keys() or not names.isdisjoint(editor.graph.state):
                 continue

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 
-from strida.ir.dtypes import FLOAT32, Array
+from strida.ir.dtypes import FLOAT32, Array, DType, is_half, onnx_number
 from strida.ir.graph import Graph, Node
 from strida.tools.quantization.editor import Editor, is_standard
 
@@ -19,6 +20,31 @@ _SMALLEST = 256  # elements; the nodes and scales for a smaller weight would tak
 _TINY = np.finfo(np.float32).tiny
 
 Use = tuple[Graph, Node, int]  # a node, the graph that it is in, and the position of an input
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    graph: Graph
+    name: str
+    values: Array
+    layer: Node  # the first that reads it
+    axes: tuple[int, int]  # as `layer_axes` gives them
+    lookups: list[Use]
+
+    @property
+    def fits_blocks(self) -> bool:
+        """Only then can it have 4 bits. A table cannot, as Gather takes no fewer than 8."""
+        return not self.lookups and self.values.shape[self.axes[1]] >= BLOCK
+
+    def at_4_bits(self) -> Array:
+        """The values that its 4-bit codes stand for."""
+        codes, scales = _block_codes(self.values.astype(FLOAT32, copy=False), self.axes[1], 4)
+        rounded = codes * scales.repeat(BLOCK, -1)[..., : codes.shape[-1]]
+        return np.moveaxis(rounded, -1, self.axes[1]).astype(self.values.dtype, order="C")
+
+
+def value_count(weights: Iterable[Weight]) -> int:
+    return sum(weight.values.size for weight in weights)
 
 
 def layer_axes(node: Node, position: int, rank: int) -> tuple[int, int] | None:
@@ -59,37 +85,51 @@ def add_int8(editor: Editor, graph: Graph, output: str, weight: Array, axis: int
     return graph.nodes[-1]
 
 
-def compress_weights(editor: Editor, bits: int) -> None:
-    """Quantises the float32 weights of layers and the embedding tables, in branches and loops too."""
-    for graph in list(editor.graph.walk()):
+def find_weights(editor: Editor) -> list[Weight]:
+    """The float weights of layers and the embedding tables, in branches and loops too, in the order of their use."""
+    found = []
+    for graph in editor.graph.walk():
         uses: defaultdict[str, list[Use]] = defaultdict(list)
         for part in graph.walk():
             for node in part.nodes:
                 for position, name in enumerate(node.inputs):
                     uses[name].append((part, node, position))
-        for name, weight in list(graph.initializers.items()):
-            eligible = weight.dtype == FLOAT32 and weight.ndim >= 2 and weight.size >= _SMALLEST
-            if not eligible or name in editor.graph.state or not np.isfinite(weight).all():
+        for name in [name for name in uses if name in graph.initializers and name not in editor.graph.state]:
+            values = graph.initializers[name]
+            if not (values.dtype == FLOAT32 or is_half(values.dtype)) or values.ndim < 2 or values.size < _SMALLEST:
                 continue
-            if lookups := [use for use in uses[name] if weight.ndim == 2 and _is_lookup(use)]:
-                _compress_table(editor, graph, name, lookups)
-            elif axes := _axes_in_use(name, weight.ndim, uses):
-                del graph.initializers[name]
-                if weight.shape[axes[1]] >= BLOCK and (bits == 4 or _has_outliers(weight, axes[0])):
-                    _add_blocks(editor, graph, name, weight, axes[1], bits)
-                else:
-                    add_int8(editor, graph, name, weight, axes[0], channel_scales(weight, axes[0]))
+            lookups = [use for use in uses[name] if values.ndim == 2 and _is_lookup(use)]
+            layers = [(node, (0, 1)) for _, node, _ in lookups] + list(_layers_reading(name, values.ndim, uses))
+            if layers and editor.excluded.isdisjoint(id(node) for node, _ in layers) and np.isfinite(values).all():
+                found.append(Weight(graph, name, values, *layers[0], lookups))
+    return found
 
 
-def _axes_in_use(name: str, rank: int, uses: Mapping[str, list[Use]]) -> tuple[int, int] | None:
-    """`layer_axes` for the first layer that reads a weight, directly or transposed."""
+def compress_weights(editor: Editor, weights: Iterable[Weight], block_bits: Mapping[Weight, int]) -> None:
+    """Those that `block_bits` leaves out get 8 bits, and blocks only if they need them."""
+    for weight in weights:
+        graph, name, (channels, depth) = weight.graph, weight.name, weight.axes
+        values = graph.initializers.pop(name).astype(FLOAT32, copy=False)
+        if weight.values.dtype != FLOAT32:  # scales of 16 bits would add an error of their own
+            name = editor.names.fresh(f"{name}_float32")
+            editor.add(graph, "Cast", [name], weight.name, to=onnx_number(weight.values.dtype))
+        if weight in block_bits or (weight.fits_blocks and _has_outliers(values, channels)):
+            _add_blocks(editor, graph, name, values, depth, block_bits.get(weight, 8))
+        else:
+            codes, scales, _ = add_int8(editor, graph, name, values, channels, channel_scales(values, channels)).inputs
+            for lookup in weight.lookups:
+                _look_up_codes(editor, lookup, codes, scales, weight.values.dtype)
+
+
+def _layers_reading(name: str, rank: int, uses: Mapping[str, list[Use]]) -> Iterator[tuple[Node, tuple[int, int]]]:
+    """The layers that read a weight, directly or transposed, each with its `layer_axes`."""
     for _, node, position in uses.get(name, ()):
         if axes := layer_axes(node, position, rank):
-            return axes
-        if is_standard(node, "Transpose", "Identity") and (axes := _axes_in_use(node.outputs[0], rank, uses)):
+            yield node, axes
+        elif is_standard(node, "Transpose", "Identity"):
             order = node.attributes.get("perm", range(rank)[:: -1 if node.op == "Transpose" else 1])
-            return order[axes[0]], order[axes[1]]
-    return None
+            for layer, (channels, depth) in _layers_reading(node.outputs[0], rank, uses):
+                yield layer, (order[channels], order[depth])
 
 
 def _is_lookup(use: Use) -> bool:
@@ -97,17 +137,17 @@ def _is_lookup(use: Use) -> bool:
     return is_standard(node, "Gather") and position == 0 and node.attributes.get("axis", 0) in (0, -2)
 
 
-def _compress_table(editor: Editor, graph: Graph, name: str, lookups: list[Use]) -> None:
-    """Lookups fetch codes and scale only those rows. The codes have 8 bits, as Gather takes no fewer."""
-    table = graph.initializers.pop(name)
-    codes, scales, _ = add_int8(editor, graph, name, table, 0, channel_scales(table, 0)).inputs
-    for part, node, _ in lookups:
-        rows, indices = node.outputs[0], node.inputs[1]
-        node.inputs[0], node.outputs[0] = codes, editor.names.fresh(f"{rows}_codes")
-        steps = editor.add(part, "DequantizeLinear", [node.outputs[0], np.array(1, FLOAT32)], editor.names.fresh(rows))
-        scale = editor.add(part, "Gather", [scales, indices], editor.names.fresh(f"{rows}_scale"))
-        column = editor.add(part, "Unsqueeze", [scale, np.array([-1])], editor.names.fresh(f"{rows}_scale"))
-        editor.add(part, "Mul", [steps, column], rows)
+def _look_up_codes(editor: Editor, lookup: Use, codes: str, scales: str, dtype: DType) -> None:
+    """Makes a lookup fetch codes, and scale only those rows."""
+    (part, node, _), fresh = lookup, editor.names.fresh
+    rows, indices = node.outputs[0], node.inputs[1]
+    node.inputs[0], node.outputs[0] = codes, fresh(f"{rows}_codes")
+    steps = editor.add(part, "DequantizeLinear", [node.outputs[0], np.array(1, FLOAT32)], fresh(rows))
+    scale = editor.add(part, "Gather", [scales, indices], fresh(f"{rows}_scale"))
+    column = editor.add(part, "Unsqueeze", [scale, np.array([-1])], fresh(f"{rows}_scale"))
+    scaled = editor.add(part, "Mul", [steps, column], rows if dtype == FLOAT32 else fresh(f"{rows}_float32"))
+    if dtype != FLOAT32:
+        editor.add(part, "Cast", [scaled], rows, to=onnx_number(dtype))
 
 
 def _has_outliers(weight: Array, axis: int) -> bool:
@@ -116,8 +156,8 @@ def _has_outliers(weight: Array, axis: int) -> bool:
     return bool((np.abs(channels).max(1) > _OUTLIER * np.sqrt(np.square(channels).mean(1))).any())
 
 
-def _add_blocks(editor: Editor, graph: Graph, output: str, weight: Array, axis: int, bits: int) -> None:
-    """Like `add_int8`, with a scale for every block along `axis`. The last block may be short."""
+def _block_codes(weight: Array, axis: int, bits: int) -> tuple[Array, Array]:
+    """Codes, and a scale for every block along `axis`, with that axis last. The last block may be short."""
     rows, lowest = np.moveaxis(weight, axis, -1), -(2 ** (bits - 1))
     length = rows.shape[-1]
     blocks = np.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, -length % BLOCK)]).reshape(*rows.shape[:-1], -1, BLOCK)
@@ -126,8 +166,13 @@ def _add_blocks(editor: Editor, graph: Graph, output: str, weight: Array, axis: 
     codes = np.rint(blocks / np.where(np.abs(extreme) > _TINY, extreme, 1) * lowest).clip(lowest, -1 - lowest)
     # Given those codes, least squares finds the best scale.
     scales = (codes * blocks).sum(-1) / np.maximum((codes * codes).sum(-1), 1)
-    codes = codes.reshape(*rows.shape[:-1], -1)[..., :length].astype(ml_dtypes.int4 if bits == 4 else np.int8)
-    parts = {"codes": codes, "scale": scales}
+    return codes.reshape(*rows.shape[:-1], -1)[..., :length], scales
+
+
+def _add_blocks(editor: Editor, graph: Graph, output: str, weight: Array, axis: int, bits: int) -> None:
+    """Like `add_int8`, with a scale for every block along `axis`."""
+    codes, scales = _block_codes(weight, axis, bits)
+    parts = {"codes": codes.astype(ml_dtypes.int4 if bits == 4 else np.int8), "scale": scales}
     inputs = [editor.constant(graph, f"{output}_{part}", np.moveaxis(x, -1, axis).copy()) for part, x in parts.items()]
     editor.opset = max(editor.opset, _BLOCKS_OPSET)
     editor.add(graph, "DequantizeLinear", [*inputs], output, axis=axis, block_size=BLOCK)
