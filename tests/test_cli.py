@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import onnx
 import pytest
 from PIL import Image
 
-from strida.cli import main
+from strida.cli import app, main, terminal
 from tests.support import assert_same, onnxruntime_answers, parse, random
 
 A, B, W = random(2, 3), random(2, 3, seed=1), random(64, 64)
@@ -109,7 +110,7 @@ def test_flow_is_traced_and_a_long_run_stopped(strida):
         ("run dense.onnx named.npz", "which named.npz holds"),
         ("run sub.onnx green.png", "is a picture, but the input 'a'"),
         ("run colour.onnx labels.txt", "cannot read the picture"),
-        ("run colour.onnx green.png --mean 1,2", "--mean has 2 numbers"),
+        ("run colour.onnx green.png --mean 0,1", "--mean has 2 numbers"),
         ("run colour.onnx green.png --std 0", "must not be 0"),
         ("run dense.onnx --labels labels.txt", "3 labels, but no output"),
         ("run sub.onnx --size m=2", "no open size 'm'; it has 'n'"),
@@ -119,6 +120,22 @@ def test_flow_is_traced_and_a_long_run_stopped(strida):
         ("run sub.onnx --device gpu", "no device 'gpu'"),
         ("bench sub.onnx --runs 0", "1 or more"),
         ("convert sub.onnx -o sub.onnx", "the model itself"),
+        ("convert sub.onnx -o sub.tflite", "call it sub.onnx"),
+        ("quantize dense.onnx -o small.MNN", "call it small.onnx"),
+        ("run sub.onnx -o out.npy", "call it out.npz"),
+        ("profile sub.onnx --trace trace.html", "call it trace.json"),
+        ("export sub.onnx -o model.c", "would be a folder"),
+        ("run colour.onnx green.png --mean 127.5 --std 127.5", "pass --mean 0.5 --std 0.5"),
+        ("run green.png colour.onnx", "swapped"),
+        ("bench a.npy sub.onnx", "swapped"),
+        ("quantize . --calibration dense.onnx -o small.onnx", "swapped"),
+        ("convert new.onnx -o sub.onnx", "swapped"),
+        ("run colour.onnx labels.txt --labels green.png", "swapped"),
+        ("run green.png", "a picture, not a model"),
+        ("run sub.onnx dense.onnx", "which is a model"),
+        ("run sub.onnx . .", "only one input can come from a folder"),
+        ("compare dense.onnx sub.onnx", "inputs cannot be paired"),
+        ("compare dense.onnx colour.onnx", "do not fit the second"),
     ],
 )
 def test_mistakes_get_a_message(strida, line, message):
@@ -132,7 +149,7 @@ def test_pickled_arrays_are_refused(strida):
 
 def test_inspect_shows_the_plan_and_its_code(strida):
     found = strida("inspect dense.onnx --plan --source --json")
-    assert found["inputs"] == [{"name": "x", "dtype": "float32", "shape": ["n", 64], "kind": "tensor"}]
+    assert found["inputs"][0].items() >= {"name": "x", "dtype": "float32", "shape": ["n", 64], "kind": "tensor"}.items()
     (step,) = found["plan"]
     assert step["nodes"] == ['MatMul "h"', 'Relu "y"'] and "define" in found["source"][step["kernel"]]
     assert 'MatMul "h", Relu "y"' in strida("inspect dense.onnx --plan")
@@ -194,3 +211,121 @@ def test_the_module_runs_as_a_program():
     done = subprocess.run([sys.executable, "-m", "strida", "run", "absent.onnx"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (2, "")
     assert done.stderr == "error: cannot read absent.onnx: No such file or directory\n"
+
+
+@pytest.mark.parametrize("command", [command.callback.__name__ for command in app.registered_commands])
+def test_every_command_has_help(strida, command):
+    assert "--json" in strida(f"{command} --help")
+
+
+def test_a_name_neither_begins_a_line_nor_needs_utf8(monkeypatch, capsys):
+    proto = onnx.load_from_string(MODELS["sub.onnx"])
+    proto.graph.input[0].name = proto.graph.node[0].input[0] = "a\nerror: made up"
+    proto.graph.output[0].name = proto.graph.node[0].output[0] = "名\nx"
+    onnx.save(proto, "odd.onnx")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii", write_through=True))
+    with pytest.raises(SystemExit, match="0"):
+        main(["run", "odd.onnx"])
+    assert rb"\u540d\nx" in written.getvalue() and r"a\nerror: made up" in capsys.readouterr().err
+
+
+@pytest.fixture
+def photos():
+    Path("photos/warm/.cache").mkdir(parents=True)
+    Path("photos/warm/again").symlink_to("..")
+    for name, colour in ("b.JPG", "blue"), ("warm/r.png", "red"), ("warm/unnamed", "red"), ("warm/.cache/x.png", "red"):
+        Image.new("RGB", (8, 8), colour).save(f"photos/{name}", "JPEG" if "JPG" in name else "PNG")
+    Path("photos/Thumbs.db").write_bytes(b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(600))
+
+
+@pytest.mark.usefixtures("photos")
+def test_run_takes_several_pictures_and_folders(strida):
+    results = strida("run colour.onnx green.png photos --labels labels.txt -o all.npz --json")
+    best = {result["file"]: result["classes"][0][0]["label"] for result in results}
+    assert best == {
+        "green.png": "green",
+        "photos/b.JPG": "blue",
+        "photos/warm/r.png": "red",
+        "photos/warm/unnamed": "red",
+    }
+    assert np.load("all.npz")["photos/b.JPG/y"].argmax() == 2
+    printed = strida("run colour.onnx x=photos --labels labels.txt --top 1")
+    assert "Skipped 1 file(s) in photos" in printed and "Thumbs.db" in printed and printed.count("  red") == 2
+
+
+def test_the_other_inputs_are_shared_by_a_folders_calls(strida):
+    Path("many").mkdir()
+    for number in range(2):
+        np.save(f"many/{number}.npy", B * number)
+    for number, result in enumerate(strida("run sub.onnx a.npy many --json")):
+        assert_same(np.float32(result["outputs"]["file"]["values"]), A - B * number)
+
+
+@pytest.mark.usefixtures("photos")
+def test_calibration_searches_subfolders_and_shows_progress(strida, monkeypatch):
+    Path("conv.onnx").write_bytes(
+        parse("g (float[1, 3, 8, 8] x) => (float[1, 16, 6, 6] y) { y = Conv(x, k) }", k=random(16, 3, 3, 3))
+    )
+    monkeypatch.setattr(terminal, "_QUIET_SECONDS", 0)
+    printed = strida("quantize conv.onnx -o int8.onnx --calibration photos")
+    assert "Calibrating: 3 of 3" in printed and "on the calibration (3)" in printed
+
+
+def test_quantize_warns_and_excludes(strida):
+    assert strida("quantize dense.onnx -o small.onnx --bits 4").count("WARNING: 4 bits were judged on made-up") == 1
+    assert "all are excluded" in strida("quantize dense.onnx -o small.onnx --exclude h", status=2)
+
+
+def test_compare_takes_two_models(strida):
+    text = "g (float[n, 64] in) => (float[n, 64] out) { h = MatMul(in, w)  out = Relu(h) }"
+    Path("renamed.onnx").write_bytes(parse(text, w=W))
+    Path("noisy.onnx").write_bytes(parse(text, w=(noisy := W + random(64, 64, seed=1))))
+    np.save("x.npy", x := random(1, 64))
+    assert "agree within" in strida("compare dense.onnx renamed.onnx")
+    assert "differ by more than" in strida("compare dense.onnx noisy.onnx", status=1)
+    (found,) = strida("compare dense.onnx noisy.onnx x.npy --json", status=1)["outputs"]
+    first, second = np.maximum(x @ W, 0), np.maximum(x @ noisy, 0)
+    assert found["error"] == pytest.approx(np.abs(first - second).max() / second.max(), rel=1e-4)
+    assert found["centred_cosine"] == pytest.approx(np.corrcoef(first, second)[0, 1], rel=1e-4)
+
+
+def quantised_colours(**metadata):
+    """The mean of each channel, between an input in steps of 1/64 and an output in steps of 1/200."""
+    proto = onnx.load_from_string(
+        parse(
+            """g (uint8[1, 3, 4, 4] x) => (int8[1, 3, 1, 1] y) {
+                r = DequantizeLinear(x, step, zero)  m = GlobalAveragePool(r)  y = QuantizeLinear(m, unit, low) }""",
+            step=np.float32(1 / 64), zero=np.uint8(100), unit=np.float32(0.005), low=np.int8(-128),
+        )
+    )  # fmt: skip
+    onnx.helper.set_model_props(proto, metadata)
+    onnx.save(proto, "coded.onnx")
+
+
+@pytest.mark.parametrize(
+    ("options", "scores"), [("", [0.9, 0.25, 0]), ("--mean 0 --std 1", [1, 0.2, 0]), ("--std 1", [0.9, 0.25, 0])]
+)
+def test_run_uses_a_models_scales_and_metadata(strida, options, scores):
+    quantised_colours(labels="red\ngreen\nblue", mean="[0, 25.5, -12.75]", std="[255]")
+    (classes,) = strida(f"run coded.onnx green.png {options} --json")["classes"]
+    assert [guess["label"] for guess in classes] == ["green", "blue", "red"]
+    assert [guess["score"] for guess in classes] == pytest.approx(scores, abs=1 / 100)
+
+
+def test_metadata_and_scales_are_shown_and_kept(strida):
+    quantised_colours(labels="red\ngreen", mean="oops")
+    strida("convert coded.onnx -o copy.onnx")
+    printed = strida("inspect copy.onnx")
+    assert "scale 0.015625, zero point 100" in printed and "red, green (2 lines)" in printed
+    assert strida("run copy.onnx green.png --json")["classes"] is None  # two labels do not name three scores
+    proto = onnx.load("dense.onnx")
+    onnx.helper.set_model_props(proto, {"labels": "a\nb"})
+    onnx.save(proto, "dense.onnx")
+    strida("quantize dense.onnx -o small.onnx")
+    assert strida("inspect small.onnx --json")["metadata"] == {"labels": "a\nb"}
+
+
+def test_a_quantised_model_is_compared_by_its_real_values(strida):
+    quantised_colours()
+    np.save("x.npy", np.linspace(0, 1, 48, dtype=np.float32).reshape(1, 3, 4, 4))
+    assert "agree within" in strida("compare colour.onnx coded.onnx x.npy --tolerance 0.01")

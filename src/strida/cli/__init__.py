@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import sys
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -44,6 +46,8 @@ def _strida(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 for success, 1 if `compare` or `inspect` finds a problem, and 2 for an error."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error has it
     try:
         app(arguments, prog_name="strida")
     except strida.StridaError as error:

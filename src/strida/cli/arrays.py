@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from strida import tools
-from strida.cli import terminal
+from strida.cli import paths, terminal
 from strida.cli.options import parse_sizes
 from strida.cli.pictures import Normalization, fit_picture
 from strida.errors import InputError
@@ -30,12 +30,36 @@ class InputReader:
         self.model, self.sizes, self.seed = model, parse_sizes(sizes), seed
         self.normalization = Normalization.parse(mean, std)
         self.infos = {info.name: info for info in model.inputs}
+        self._made: list[str] = []  # what the last note named
+
+    def calls(self, arguments: Sequence[str]) -> dict[str, list[str]] | None:
+        """The arguments for each file of a folder, or of several files for one input. None if there is one call."""
+        split = [self._split(argument) for argument in arguments]
+        unnamed = [place for place, (name, _) in enumerate(split) if name is None]
+        varying = [place for place, (_, path) in enumerate(split) if path.is_dir()]
+        if len(unnamed) > 1 and len(self.infos.keys() - {name for name, _ in split}) == 1:
+            varying = sorted({*varying, *unnamed})
+        elif len(varying) > 1:
+            raise InputError("only one input can come from a folder; put each call's inputs in an .npz file")
+        calls = {}
+        for place in varying:
+            name, path = split[place]
+            for file in paths.input_files(path):
+                own = str(file) if name is None else f"{name}={file}"
+                calls[str(file)] = [
+                    own if at == place else each
+                    for at, each in enumerate(arguments)
+                    if at == place or at not in varying
+                ]
+        return calls or None
 
     def complete(self, arguments: Sequence[str] | None) -> dict[str, Any]:
         """What `read` gives, with the other inputs made up."""
         given = self.read(arguments or ())
         inputs = tools.make_inputs(self.model, given, sizes=self.sizes, seed=self.seed)
-        if made := [self._describe(name, x) for name, x in inputs.items() if name not in given]:
+        made = [self._describe(name, x) for name, x in inputs.items() if name not in given]
+        if made and made != self._made:
+            self._made = made
             terminal.note(f"Made up: {', '.join(made[:6])}{f' and {len(made) - 6} more' if made[6:] else ''}")
         return inputs
 
@@ -68,11 +92,15 @@ class InputReader:
 
     def _arrays(self, path: Path, name: str | None, free: Sequence[str]) -> Iterator[tuple[str, Array]]:
         stored = _load(path)
+        if stored is None and (kind := paths.kind_of(path)) in (paths.MODEL, paths.TEXT):
+            advice = "; labels go after --labels" if kind == paths.TEXT else ""
+            raise InputError(f"cannot read the picture or arrays in {path}, which is {kind}{advice}")
         if name is None and not free:
             raise InputError(f"the model takes {len(self.infos)} input(s), so there is none left for {path}")
         if stored is None:
             info = self.infos[name or free[0]]
-            yield info.name, fit_picture(path, info, known_sizes(self.model, {}, self.sizes), self.normalization)
+            sizes = known_sizes(self.model, {}, self.sizes)
+            yield info.name, fit_picture(path, info, sizes, self.normalization, self.model._compiled.graph.metadata)
         elif name is not None:
             if name not in stored and len(stored) != 1:
                 raise InputError(f"{path} has no array {name!r}; it has {', '.join(map(repr, stored)) or 'none'}")

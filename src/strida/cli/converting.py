@@ -1,5 +1,6 @@
 """The commands that write a model in another form: `convert`, `quantize` and `export`."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -8,10 +9,11 @@ from typer import Option
 
 from strida import tools
 from strida.api import load
-from strida.cli import options, terminal
+from strida.cli import options, paths, terminal
 from strida.cli.arrays import InputReader
 from strida.errors import InputError
 from strida.ir.dtypes import Array
+from strida.tools.progress import counted, logger
 from strida.tools.units import amount
 
 Destination = Annotated[Path, Option("--output", "-o", metavar="FILE.onnx", help="Where to write the model.")]
@@ -19,6 +21,7 @@ Destination = Annotated[Path, Option("--output", "-o", metavar="FILE.onnx", help
 
 def convert(source: options.Source, output: Destination, as_json: options.Json = False) -> None:
     """Write any model as standard ONNX."""
+    _check_destination(source, output)
     if output.exists() and Path(source).exists() and output.samefile(source):
         raise InputError(f"{output} is the model itself; write it to a new file")
     load(source, device="reference").save(output)
@@ -40,19 +43,33 @@ def quantize(
     samples: Annotated[
         list[Path] | None, Option(metavar="PATH", help="Likewise, for measuring how the outputs change.")
     ] = None,
+    exclude: Annotated[
+        list[str] | None,
+        Option(
+            metavar="PATTERN", help="Leave in floats the layers with this name, operator or weight, as in '*head*'."
+        ),
+    ] = None,
+    mixed: Annotated[bool, Option(help="With 4 bits, keep 8 for the layers that 4 would harm most.")] = True,
     size: options.Sizes = None,
     mean: options.Mean = None,
     std: options.Std = None,
     as_json: options.Json = False,
 ) -> None:
     """Make a model with 8- or 4-bit weights, or a full int8 one."""
+    paths.check_order(source, [*(calibration or ()), *(samples or ())])
+    _check_destination(source, output)
     reader = InputReader(load(source, device="reference"), size, mean, std)
-    typical, measured = _calls(reader, calibration), _calls(reader, samples)
-    report = tools.quantize(source, output, bits=bits, calibration=typical, samples=measured)
+    with terminal.progress_shown(), warnings.catch_warnings(action="ignore", category=UserWarning):
+        typical, measured = _calls(reader, calibration), _calls(reader, samples)
+        report = tools.quantize(
+            source, output, bits=bits, calibration=typical, samples=measured, exclude=exclude or (), mixed=mixed
+        )
     if as_json:
         terminal.print_json(report)
     else:
-        terminal.say(report)
+        terminal.say(*report.lines())
+    for warning in report.warnings:
+        terminal.note(f"WARNING: {warning}")
 
 
 def export(
@@ -72,27 +89,30 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Compile a model into files for a C program."""
+    paths.check_order(source, example or ())
+    paths.check_suffix(output, "a folder of files for a C program")
     model = load(source, threads=1)
     sizes = [options.parse_sizes([item]) for item in size or ()]
-    examples = _calls(InputReader(model, None, None, None), example) or ()
-    made = tools.export(model, output, target=target, cpu=cpu, name=name, sizes=sizes, examples=examples)
+    with terminal.progress_shown():
+        examples = _calls(InputReader(model, None, None, None), example) or ()
+        logger.info("Compiling")
+        made = tools.export(model, output, target=target, cpu=cpu, name=name, sizes=sizes, examples=examples)
     if as_json:
         terminal.print_json(made)
         return
     terminal.table(["File", ">Size"], ((path, amount(written)) for path, written in made.files.items()))
-    terminal.say(f"\nFor {made.target} ({made.cpu})")
+    terminal.say("", f"For {made.target} ({made.cpu})")
     for plan in made.plans:
         terminal.say(f"Plan: {plan}")
 
 
-def _calls(reader: InputReader, paths: Sequence[Path] | None) -> list[dict[str, Array]] | None:
-    """The inputs of one call from each file, and from each visible file in each folder."""
-    if not paths:
-        return None
-    files = []
-    for path in paths:
-        inside = [file for file in sorted(path.glob("[!.]*")) if file.is_file()] if path.is_dir() else [path]
-        if not inside:
-            raise InputError(f"the folder {path} holds no files")
-        files += inside
-    return [reader.read([str(file)]) for file in files]
+def _check_destination(source: str, output: Path) -> None:
+    if "://" not in source and not Path(source).expanduser().exists() and output.is_file():
+        raise InputError(f"{source} does not exist but {output} does; if they are swapped, put the new file after -o")
+    paths.check_suffix(output, "an ONNX model, the only format that Strida writes", ".onnx")
+
+
+def _calls(reader: InputReader, given: Sequence[Path] | None) -> list[dict[str, Array]] | None:
+    """The inputs of one call from each file, and from each file in and below each folder."""
+    files = [file for path in given or () for file in paths.input_files(path)]
+    return [reader.read([str(file)]) for file in counted("Reading inputs", files)] or None

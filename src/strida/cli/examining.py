@@ -7,13 +7,16 @@ from typer import Exit, Option
 
 from strida import tools
 from strida.api import load
-from strida.cli import options, terminal
+from strida.cli import options, paths, terminal
 from strida.cli.arrays import InputReader
+from strida.ir.graph import TensorInfo
 from strida.runtime.inputs import describe
 from strida.tools.comparison import Comparison
 from strida.tools.inspection import PlanStep, Summary, plan_of
 from strida.tools.profiling import Profile
 from strida.tools.units import amount, duration, shape_text
+
+_SHOWN = 60  # characters of each entry of metadata; --json has them all
 
 
 def inspect(
@@ -29,6 +32,7 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Show a model's inputs, outputs, state and operators."""
+    paths.check_order(source, inputs or ())
     summary = tools.inspect(source)
     if not as_json:
         _print_summary(summary)
@@ -45,7 +49,7 @@ def inspect(
         if plan and steps:
             _print_plan(steps)
         for text in sources.values() if code else ():
-            terminal.say(f"\n{text}")
+            terminal.say("", *text.split("\n"))
     if summary.problem:
         terminal.note(f"Unsupported: {summary.problem}")
         raise Exit(1)
@@ -60,14 +64,29 @@ def _print_plan(steps: list[PlanStep]) -> None:
 def _print_summary(summary: Summary) -> None:
     for heading, infos in ("Input", summary.inputs), ("Output", summary.outputs), ("State", summary.state):
         if infos:
-            terminal.table([heading, "Type"], ((info.name, describe(info)) for info in infos))
+            terminal.table([heading, "Type", ""], ((info.name, describe(info), _quantization(info)) for info in infos))
             terminal.say()
+    if summary.signatures:
+        terminal.say(f"Signatures: {', '.join(summary.signatures)}", "")
+    if summary.metadata:
+        terminal.table(["Metadata", "Value"], ((key, _abridged(text)) for key, text in summary.metadata.items()))
+        terminal.say()
     if summary.operators:
         marks = {"compiled": "", "host": "host step", "missing": "MISSING"}
         rows = ((use.name, use.opset, use.count, marks[use.support]) for use in summary.operators)
         terminal.table(["Operator", ">Opset", ">Count", ""], rows)
         nodes = sum(use.count for use in summary.operators)
-        terminal.say(f"\n{nodes} nodes, {amount(summary.weight_bytes)} of weights")
+        terminal.say("", f"{nodes} nodes, {amount(summary.weight_bytes)} of weights")
+
+
+def _quantization(info: TensorInfo) -> str:
+    return "" if info.scale is None else f"scale {info.scale:.8g}, zero point {info.zero_point or 0}"
+
+
+def _abridged(text: str) -> str:
+    lines = text.splitlines()
+    joined = ", ".join(lines)
+    return joined[:_SHOWN] + ("..." if joined[_SHOWN:] else "") + (f" ({len(lines)} lines)" if lines[1:] else "")
 
 
 def profile(
@@ -88,6 +107,9 @@ def profile(
     as_json: options.Json = False,
 ) -> None:
     """Time each kernel of a model."""
+    paths.check_order(source, inputs or ())
+    paths.check_suffix(trace, "a trace in JSON", ".json")
+    paths.check_suffix(html, "an HTML page", ".html", ".htm")
     model = options.load_model(source, device, place, threads, precision)
     found = tools.profile(model, InputReader(model, size, mean, std, seed).complete(inputs), runs=runs)
     if trace:
@@ -117,13 +139,15 @@ def _print_profile(found: Profile, count: int) -> None:
     ]
     terminal.table([">Time", ">Share", ">GFLOP/s", ">GB/s", ">Calls", "Kernel", "Nodes"], rows)
     rest = f"; --top 0 shows the other {len(found.steps) - count}" if len(found.steps) > count else ""
-    terminal.say(f"\n{duration(found.seconds)} in {len(found.steps)} steps{rest}")
+    terminal.say("", f"{duration(found.seconds)} in {len(found.steps)} steps{rest}")
 
 
 def compare(
     source: options.Source,
     inputs: options.Inputs = None,
-    against: Annotated[str, Option(help="The device that is taken to be right.")] = "reference",
+    against: Annotated[
+        str | None, Option(help="The device that is taken to be right: reference, or --device for a second model.")
+    ] = None,
     against_precision: Annotated[str, Option(help="Its precision.")] = "fp32",
     tolerance: Annotated[
         float | None, Option(help="As a share of a tensor's largest value. By default 0.001, or 0.03 for 16 bits.")
@@ -137,33 +161,55 @@ def compare(
     precision: options.Precision = "fp32",
     as_json: options.Json = False,
 ) -> None:
-    """Find the tensor at which two devices or precisions part."""
-    feeds = InputReader(load(source, device="reference"), size, mean, std, seed).complete(inputs)
-    found = tools.compare(
-        source,
-        feeds,
-        device=device,
-        precision=precision,
-        threads=threads,
-        against=against,
-        against_precision=against_precision,
-        tolerance=tolerance,
-    )
+    """Find where two devices or precisions part, or compare MODEL with a second model that follows it."""
+    paths.check_order(source, inputs or ())
+    other = next((argument for argument in inputs or () if paths.is_model(argument)), None)
+    arguments = [argument for argument in inputs or () if argument != other]
+    feeds = InputReader(load(source, device="reference"), size, mean, std, seed).complete(arguments)
+    with terminal.progress_shown():
+        found = tools.compare(
+            source,
+            feeds,
+            other=other,
+            device=device,
+            precision=precision,
+            threads=threads,
+            against=against,
+            against_precision=against_precision,
+            tolerance=tolerance,
+        )
     if as_json:
         terminal.print_json(found)
+    elif other:
+        _print_models(found, f"{source} and {other}")
     else:
-        _print_comparison(found, f"{device} ({precision}) and {against} ({against_precision})")
+        _print_comparison(found, f"{device} ({precision}) and {against or 'reference'} ({against_precision})")
     if found.first:
         raise Exit(1)
+
+
+def _print_models(found: Comparison, sides: str) -> None:
+    rows = (
+        (
+            each.tensor,
+            f"{each.error:.2g}",
+            "" if each.centred_cosine is None else f"{each.centred_cosine:.4f}",
+            "" if each.top1_agreement is None else f"{each.top1_agreement:.1%}",
+            "agrees" if each.agrees else "DIFFERS",
+        )
+        for each in found.outputs
+    )
+    terminal.table(["Output", ">Error", ">Centred cosine", ">Top-1 agreement", ""], rows)
+    terminal.say("", f"{sides} {'differ by more than' if found.first else 'agree within'} {found.tolerance:g}")
 
 
 def _print_comparison(found: Comparison, sides: str) -> None:
     rows = ((each.tensor, f"{each.error:.2g}", "agrees" if each.agrees else "DIFFERS") for each in found.outputs)
     terminal.table(["Output", ">Error", ""], rows)
     if (first := found.first) is None:
-        terminal.say(f"\n{sides} agree within {found.tolerance:g}")
+        terminal.say("", f"{sides} agree within {found.tolerance:g}")
         return
-    terminal.say(f"\n{sides} part at the tensor {first.tensor!r}, by {first.error:.2g}")
+    terminal.say("", f"{sides} part at the tensor {first.tensor!r}, by {first.error:.2g}")
     terminal.say(f"It is made by {first.node}, whose inputs agree within {found.tolerance:g}")
     for kernel, nodes in first.kernels.items():
         terminal.say(f"  {kernel} computes {', '.join(nodes)}")

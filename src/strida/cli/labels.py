@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from strida.cli.label_files import Labels
 from strida.errors import InputError
-from strida.formats.files import ModelFile
 from strida.ir.dtypes import STRING, Array, is_integer
 from strida.tools.units import shape_text
 
@@ -18,40 +17,44 @@ from strida.tools.units import shape_text
 class Guess:
     index: int
     label: str
-    score: float  # a probability, or an integer output's own value
+    score: float  # a probability, or the value itself in an integer output that has no scale
 
 
-def read_labels(source: str) -> list[str]:
-    """From a file with a label on each line, a JSON list, or a Hugging Face config.json."""
-    try:
-        text = ModelFile.open(source).data[:].decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"the labels in {source} are not UTF-8 text") from error
-    if not source.lower().endswith(".json"):
-        return [line.strip() for line in text.rstrip().splitlines()]
-    try:
-        content = json.loads(text)
-        if isinstance(content, list):
-            return list(map(str, content))
-        by_number = content.get("id2label", content)
-        return [str(by_number[str(number)]) for number in range(len(by_number))]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{source} holds neither a JSON list of labels nor an id2label table") from error
-
-
-def top_classes(outputs: Mapping[str, Array], labels: Sequence[str], count: int) -> list[list[Guess]]:
+def top_classes(outputs: Mapping[str, Array], labels: Labels, count: int) -> list[list[Guess]]:
     """For each item of the batch, from the first output that has a score for each label."""
     for array in outputs.values():
-        classes = next((size for size in reversed(array.shape) if size != 1), 1)
-        if labels and classes == len(labels) and array.dtype != STRING:
-            rows = array.reshape(-1, classes)
+        if names := _names_for(array, labels):
+            rows = array.reshape(-1, len(names))
             scores = rows.astype(np.float64) if is_integer(rows.dtype) else _probabilities(rows.astype(np.float64))
             best = np.argsort(-scores, kind="stable")[:, :count].tolist()
-            return [[Guess(n, labels[n], float(row[n])) for n in top] for row, top in zip(scores, best, strict=True)]
+            return [[Guess(n, names[n], float(row[n])) for n in top] for row, top in zip(scores, best, strict=True)]
+    names = labels.readings[0]
     shapes = ", ".join(f"{name!r} {shape_text(array.shape)}" for name, array in outputs.items())
-    one_more = any(len(labels) + 1 in array.shape for array in outputs.values())
-    advice = '; if class 0 is the background, add a first line "background"' if one_more else ""
-    raise InputError(f"there are {len(labels)} labels, but no output has that many scores: {shapes}{advice}")
+    advice = _advice(names, {_classes(array) for array in outputs.values()})
+    raise InputError(f"there are {len(names)} labels, but no output has that many scores: {shapes}{advice}")
+
+
+def is_classifier(outputs: Mapping[str, Array], labels: Labels) -> bool:
+    """Whether there is one row of scores for each item. Detectors and segmenters carry labels too."""
+    scores = next((array for array in outputs.values() if _names_for(array, labels)), None)
+    return scores is not None and scores.size in (_classes(scores), _classes(scores) * len(scores))
+
+
+def _classes(array: Array) -> int:
+    return next((size for size in reversed(array.shape) if size != 1), 1)
+
+
+def _names_for(array: Array, labels: Labels) -> list[str] | None:
+    return None if array.dtype == STRING else labels.for_classes(_classes(array))
+
+
+def _advice(names: list[str], widths: set[int]) -> str:
+    filled = list(filter(None, names))
+    if len(names) + 1 in widths:
+        return '; if class 0 is the background, add a first line "background"'
+    if filled and not widths.isdisjoint(range(max(len(filled) - 4, 2), len(filled))):
+        return f"; remove any header, footer or background line (the first is {filled[0]!r}, the last {filled[-1]!r})"
+    return ""
 
 
 def _probabilities(scores: Array) -> Array:

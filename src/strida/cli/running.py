@@ -1,8 +1,8 @@
 """The commands `run` and `bench`."""
 
-import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,20 +10,33 @@ import numpy as np
 from typer import Option
 
 from strida import tools
-from strida.cli import options, terminal
+from strida.cli import options, paths, terminal
 from strida.cli.arrays import InputReader, flattened, save_arrays, storable
-from strida.cli.labels import Guess, read_labels, top_classes
+from strida.cli.label_files import Labels, parse_labels, read_labels
+from strida.cli.labels import Guess, is_classifier, top_classes
 from strida.ir.dtypes import Array
+from strida.runtime.model import Model, RunReport
+from strida.tools.codes import dequantized
+from strida.tools.progress import counted
 from strida.tools.units import amount, duration, shape_text
 
 _SHOWN = 8  # the elements of an output that are printed in full
 _IN_JSON = 4096  # and that JSON holds; --output keeps any number
 
 
+@dataclass(frozen=True)
+class _Result:
+    outputs: dict[str, Array]
+    classes: list[list[Guess]] | None
+    run: RunReport | None
+
+
 def run(
     source: options.Source,
     inputs: options.Inputs = None,
-    labels: Annotated[str | None, Option(metavar="FILE", help="Print the best classes, with these names.")] = None,
+    labels: Annotated[
+        str | None, Option(metavar="FILE", help="Print the best classes, with these names. By default the model's.")
+    ] = None,
     top: Annotated[int, Option(min=1, help="How many classes.")] = 5,
     output: Annotated[Path | None, Option("--output", "-o", metavar="FILE.npz", help="Save the outputs.")] = None,
     trace_flow: Annotated[bool, Option("--trace-flow", help="Log each call of a branch or loop body.")] = False,
@@ -38,23 +51,45 @@ def run(
     precision: options.Precision = "fp32",
     as_json: options.Json = False,
 ) -> None:
-    """Run a model once, and print its outputs."""
+    """Run a model and print its outputs: once, or for each of several pictures or a folder."""
+    paths.check_order(source, [*(inputs or ()), labels])
+    paths.check_suffix(output, "an .npz archive of all the outputs", ".npz")
     names = None if labels is None else read_labels(labels)
     model = options.load_model(source, device, place, threads, precision)
-    feeds = InputReader(model, size, mean, std, seed).complete(inputs)
-    with _flow_logged() if trace_flow else nullcontext():
-        arrays = flattened(model.run(feeds, timeout))
+    reader = InputReader(model, size, mean, std, seed)
+
+    def call(arguments: Sequence[str] | None) -> _Result:
+        feeds = reader.complete(arguments)
+        model.reset_state()
+        with terminal.showing("strida.flow", terminal.Notes()) if trace_flow else nullcontext():
+            outputs = model.run(feeds, timeout)
+        return _Result(flattened(outputs), _classify(model, outputs, names, top), model.last_run)
+
+    if (calls := reader.calls(inputs or ())) is None:
+        result = call(inputs)
+        if output:
+            save_arrays(output, result.outputs)
+        if as_json:
+            terminal.print_json(_in_json(result))
+        else:
+            _print_result(result)
+        return
+    listed, saved = [], {}
+    with terminal.progress_shown() if as_json else nullcontext():  # printed results show the progress themselves
+        for file, arguments in counted("Running", calls.items()):
+            result = call(arguments)
+            if output:
+                saved |= {f"{file}/{name}": array for name, array in result.outputs.items()}
+            if as_json:
+                listed.append({"file": file} | _in_json(result))
+            else:
+                terminal.say(file)
+                _print_result(result)
+                terminal.say()
     if output:
-        save_arrays(output, arrays)
-    classes = None if names is None else top_classes(arrays, names, top)
+        save_arrays(output, saved)
     if as_json:
-        outputs = {name: _summary(array) for name, array in arrays.items()}
-        terminal.print_json({"outputs": outputs, "classes": classes, "run": model.last_run})
-    elif classes is not None:
-        _print_classes(classes)
-    else:
-        rows = ((name, x.dtype, shape_text(x.shape), _preview(storable(x))) for name, x in arrays.items())
-        terminal.table(["Output", "Type", "Shape", "Values"], rows)
+        terminal.print_json(listed)
 
 
 def bench(
@@ -72,6 +107,7 @@ def bench(
     as_json: options.Json = False,
 ) -> None:
     """Time whole runs of a model."""
+    paths.check_order(source, inputs or ())
     model = options.load_model(source, device, place, threads, precision)
     timing = tools.bench(model, InputReader(model, size, mean, std, seed).complete(inputs), runs=runs)
     if as_json:
@@ -85,17 +121,25 @@ def bench(
     terminal.say(f"Host steps  {timing.host_steps}")
 
 
-@contextmanager
-def _flow_logged() -> Iterator[None]:
-    logger, handler = logging.getLogger("strida.flow"), logging.StreamHandler()
-    level = logger.level
-    logger.addHandler(handler)
-    logger.setLevel(logging.DEBUG)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
+def _classify(model: Model, outputs: Mapping[str, Any], labels: Labels | None, top: int) -> list[list[Guess]] | None:
+    if labels is None and "labels" not in model._compiled.graph.metadata:
+        return None
+    scores = flattened({info.name: dequantized(outputs[info.name], info) for info in model.outputs})
+    if labels is None and not is_classifier(scores, labels := parse_labels(model._compiled.graph.metadata["labels"])):
+        return None
+    return top_classes(scores, labels, top)
+
+
+def _in_json(result: _Result) -> dict[str, Any]:
+    return vars(result) | {"outputs": {name: _summary(array) for name, array in result.outputs.items()}}
+
+
+def _print_result(result: _Result) -> None:
+    if result.classes is not None:
+        _print_classes(result.classes)
+    else:
+        rows = ((name, x.dtype, shape_text(x.shape), _preview(storable(x))) for name, x in result.outputs.items())
+        terminal.table(["Output", "Type", "Shape", "Values"], rows)
 
 
 def _summary(array: Array) -> dict[str, Any]:

@@ -26,7 +26,7 @@ def devices(
     else:
         rows = ((each["name"], ", ".join(each["precisions"]), each["description"]) for each in found + missing)
         terminal.table(["Device", "Precisions", "Description"], rows)
-        terminal.say(f"\nauto chooses {best_device()}")
+        terminal.say("", f"auto chooses {best_device()}")
 
 
 def _describe(device: str) -> str:

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import logging
 import math
+import shutil
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,21 +18,72 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from strida.tools import progress
+
 _UNLIMITED = 10_000  # the width of a table that goes to a file or a pipe
+_QUIET_SECONDS = 5  # between two lines of progress in a file or a pipe
+_ERASE_LINE = "\x1b[K"
 
 
 def printable(text: object) -> str:
-    """With control characters spelt out, so that none can steer the terminal."""
-    return "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in str(text))
+    """With control characters spelt out, so that none can steer the terminal or begin a line."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(text))
 
 
-def say(text: object = "") -> None:
-    print(printable(text))
+def say(*lines: object) -> None:
+    print("\n".join(map(printable, lines)))
 
 
 def note(text: str) -> None:
-    """On standard error, which leaves standard output to the result."""
-    print(printable(text), file=sys.stderr)
+    """On standard error, which leaves standard output to the result. It replaces any line of progress."""
+    print((_ERASE_LINE if sys.stderr.isatty() else "") + printable(text), file=sys.stderr)
+
+
+class Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
+
+
+class Progress(logging.Handler):
+    """One line that is rewritten on a terminal, and a line now and then elsewhere."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.last_shown = time.monotonic()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if sys.stderr.isatty():
+            self._rewrite(printable(record.getMessage())[: shutil.get_terminal_size().columns - 1])
+        elif time.monotonic() - self.last_shown >= _QUIET_SECONDS:
+            note(record.getMessage())
+            self.last_shown = time.monotonic()
+
+    def close(self) -> None:
+        if sys.stderr.isatty():
+            self._rewrite("")
+        super().close()
+
+    def _rewrite(self, text: str) -> None:
+        print(_ERASE_LINE + text, end="\r", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def showing(name: str, handler: logging.Handler) -> Iterator[None]:
+    """Sends all that a logger gets to `handler`."""
+    logger = logging.getLogger(name)
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        handler.close()
+
+
+def progress_shown() -> AbstractContextManager[None]:
+    return showing(progress.logger.name, Progress())
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

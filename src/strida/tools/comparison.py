@@ -1,4 +1,4 @@
-"""Runs a model in two ways, and finds the tensor at which the results part."""
+"""Runs a model in two ways, and finds the tensor at which the results part. Or holds two models together."""
 
 from __future__ import annotations
 
@@ -13,9 +13,12 @@ import numpy as np
 from strida.api import Options, load, model_of
 from strida.errors import InputError
 from strida.ir.dtypes import BOOL, STRING, Array, is_half, is_integer
-from strida.ir.graph import Graph
+from strida.ir.graph import Graph, TensorInfo
 from strida.runtime.model import Model
+from strida.tools.codes import dequantized, quantized
+from strida.tools.progress import logger
 from strida.tools.samples import make_inputs
+from strida.tools.similarity import Similarity
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 3e-2
 _NOISE = 1e-6  # a difference this small counts for nothing, even in a tensor of zeros
@@ -32,11 +35,14 @@ class Difference:
     tensor: str
     error: float
     agrees: bool
+    # Only between two models, and as in the report of `quantize`.
+    centred_cosine: float | None = None
+    top1_agreement: float | None = None
 
 
 @dataclass(frozen=True)
 class Divergence:
-    """A tensor that differs although everything that its node reads agrees."""
+    """A tensor that differs although everything that its node reads agrees. Of two models, the first such output."""
 
     tensor: str
     error: float
@@ -55,14 +61,18 @@ def compare(
     source: str | os.PathLike[str] | bytes,
     inputs: Mapping[str, Any] | None = None,
     *,
+    other: str | os.PathLike[str] | bytes | None = None,
     device: str = "cpu",
     precision: str = "fp32",
     threads: int | None = None,
-    against: str = "reference",
+    against: str | None = None,
     against_precision: str = "fp32",
     tolerance: float | None = None,
 ) -> Comparison:
-    """Holds one device and precision against another. Missing inputs are made up."""
+    """Holds one device and precision against another. Missing inputs are made up.
+
+    `against` is the reference device unless given. With `other`, that model is the second side, by default on `device`.
+    """
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"the tolerance must be a number from 0 up, not {tolerance}")
     model = load(source, device="reference")
@@ -70,14 +80,67 @@ def compare(
     if tolerance is None:
         halves = any(info.dtype is not None and is_half(info.dtype) for info in graph.inputs + graph.outputs)
         tolerance = _TOLERANCE if precision == against_precision == "fp32" and not halves else _HALF_TOLERANCE
+    against = against or ("reference" if other is None else device)
     sides = [
         Options(device=device, precision=precision, threads=threads),
         Options(device=against, precision=against_precision, threads=threads),
     ]
+    if other is not None:
+        return _compare_models(model_of(graph, sides[0]), load(other, **sides[1]), inputs, tolerance)
     probe = _Probe(graph, make_inputs(model, inputs), sides, tolerance)
     results = probe.measure([*(info.name for info in graph.outputs), *graph.state.values()])
     wrong = [difference for difference in results.differences if not difference.agrees]
     return Comparison(tolerance, results.differences, _search(probe, wrong, results.model) if wrong else None)
+
+
+def _compare_models(model: Model, other: Model, inputs: Mapping[str, Any] | None, tolerance: float) -> Comparison:
+    """Where only one side is quantised, or each in its own way, both get and give the same real values."""
+    given, outputs = _paired("input", model.inputs, other.inputs), _paired("output", model.outputs, other.outputs)
+    feeds, translated = make_inputs(model, inputs), {}
+    for ours, theirs in given:
+        if (value := feeds.get(ours.name)) is not None:
+            translated[theirs.name] = value if _alike(ours, theirs) else quantized(dequantized(value, ours), theirs)
+    got = model.run(feeds)
+    try:
+        want = other.run(translated)
+    except InputError as error:
+        raise InputError(f"the first model's inputs do not fit the second: {error}") from error
+    differences = []
+    for ours, theirs in outputs:
+        new, old, similarity = got[ours.name], want[theirs.name], Similarity()
+        reals = dequantized(old, theirs), dequantized(new, ours)
+        similarity.observe(*reals)
+        gap = _error(new, old) if _alike(ours, theirs) else _error(*map(_widened, reversed(reals)))
+        measures = similarity.centred_cosine, similarity.top1_agreement
+        differences.append(Difference(ours.name, gap, gap <= tolerance, *measures))
+    if (wrong := next((each for each in differences if not each.agrees), None)) is None:
+        return Comparison(tolerance, differences, None)
+    label = next((node.label for node in model._compiled.graph.nodes if wrong.tensor in node.outputs), "")
+    return Comparison(tolerance, differences, Divergence(wrong.tensor, wrong.error, label, {}))
+
+
+def _paired(role: str, ours: list[TensorInfo], theirs: list[TensorInfo]) -> list[tuple[TensorInfo, TensorInfo]]:
+    """By name if one model has all the other's names, and otherwise by position, as converters rename them."""
+    by_name = {info.name: info for info in theirs}
+    shared = [(info, by_name[info.name]) for info in ours if info.name in by_name]
+    if len(shared) == min(len(ours), len(theirs)):
+        return shared
+    if len(ours) != len(theirs):
+        first, second = (", ".join(repr(info.name) for info in side) for side in (ours, theirs))
+        raise InputError(f"the models' {role}s cannot be paired: the first has {first}, and the second {second}")
+    rest = [[info for info in side if all(info.name != pair[0].name for pair in shared)] for side in (ours, theirs)]
+    return shared + list(zip(*rest, strict=True))
+
+
+def _alike(first: TensorInfo, second: TensorInfo) -> bool:
+    return (first.dtype, first.scale, first.zero_point) == (second.dtype, second.scale, second.zero_point)
+
+
+def _widened(value: Any) -> Any:
+    """So that a model may be held against its copy in another type."""
+    if not isinstance(value, np.ndarray) or value.dtype in (STRING, BOOL):
+        return value
+    return value.astype(np.int64 if is_integer(value.dtype) else np.float64)
 
 
 @dataclass
@@ -133,6 +196,7 @@ def _search(probe: _Probe, wrong: Sequence[Difference], model: Model) -> Diverge
             break
         name = suspects[len(suspects) // 2]
         tested.add(name)
+        logger.info("Searching among %d tensors", len(suspects))
         results = probe.measure([name])
         if results.differences[0].agrees:
             presumed |= ancestors(name)

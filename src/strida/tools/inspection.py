@@ -36,6 +36,7 @@ class Summary:
     weight_bytes: int
     metadata: dict[str, str]
     problem: str | None  # what Strida lacks for this model
+    signatures: tuple[str, ...] = ()  # the file's entry points
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,9 @@ def inspect(source: str | os.PathLike[str] | bytes) -> Summary:
     weight_bytes = sum(array.nbytes for part in graph.walk() for array in _arrays(part))
     missing = ", ".join(f"{use.name} (opset {use.opset})" for use in operators if use.support == "missing")
     problem = f"Strida lacks {missing}" if missing else None
-    return Summary(graph.inputs, graph.outputs, state, operators, weight_bytes, graph.metadata, problem)
+    return Summary(
+        graph.inputs, graph.outputs, state, operators, weight_bytes, graph.metadata, problem, graph.signatures
+    )
 
 
 def plan_of(model: Model, inputs: Mapping[str, Any] | None = None) -> list[PlanStep]:
