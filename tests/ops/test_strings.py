@@ -1,5 +1,7 @@
 import numpy as np
+import onnx
 import pytest
+from onnx import numpy_helper
 
 import strida
 from tests.support import check, single
@@ -34,3 +36,33 @@ def test_weighted_ngrams(mode):
     pool = {"pool_strings": list("acabcb"), "ngram_counts": [0, 2], "ngram_indexes": [1, 0, 3, 2]}
     lengths = {"min_gram_length": 1, "max_gram_length": 2, "max_skip_count": 2}
     check(*single("TfIdfVectorizer", words, mode=mode, weights=[0.5, 2.0, 3.0, 4.0], **pool, **lengths))
+
+
+def label_encoder(x, version, **attributes):
+    data, feeds = single("LabelEncoder", x, domain="ai.onnx.ml", **attributes)
+    model = onnx.load_from_string(data)
+    model.opset_import[1].version = version
+    return model.SerializeToString(), feeds
+
+
+@pytest.mark.parametrize(
+    ("x", "version", "attributes"),
+    [
+        (TEXT, 1, {"classes_strings": ["x1", "-"], "default_int64": 9}),
+        (np.int64([1, 5, 0]), 1, {"classes_strings": ["x1", "-"], "default_string": "?"}),
+        (TEXT, 2, {"keys_strings": ["héllo", ""], "values_floats": [0.5, 2.0]}),
+        (np.int64([[3], [4]]), 2, {"keys_int64s": [4], "values_strings": ["four"]}),
+        (np.float32([0.1, np.nan, 2]), 4, {"keys_floats": [np.nan, 0.1], "values_int64s": [5, 6]}),
+        (
+            TEXT,
+            4,
+            {
+                "keys_strings": ["-"],
+                "values_tensor": numpy_helper.from_array(np.int16([3])),
+                "default_tensor": numpy_helper.from_array(np.int16([42])),
+            },
+        ),
+    ],
+)
+def test_label_encoder(x, version, attributes):
+    check(*label_encoder(x, version, **attributes))

@@ -89,7 +89,12 @@ def as_array(info: TensorInfo, value: Any, role: str = "input") -> Array:
         converted: Array = np.require(array, dtype, ["C", "A", "E"])
         if array.dtype != dtype and is_integer(array.dtype) and not _same_integers(array, converted):
             raise refuse(f"{came}, with values that {dtype} cannot hold")
-    return converted
+    return np.asarray(_as_text(converted), STRING) if dtype == STRING else converted
+
+
+def _as_text(strings: Array) -> Any:
+    """Bytes are what LiteRT takes, but they would equal no string of the model."""
+    return np.frompyfunc(lambda x: x.decode(errors="surrogateescape") if isinstance(x, bytes) else x, 1, 1)(strings)
 
 
 def _how_to_open(info: TensorInfo, shape: Sequence[int]) -> str:

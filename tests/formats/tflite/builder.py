@@ -31,6 +31,12 @@ def scaled(scale, zero_point=0, axis=0):
     return table("QuantizationParameters", scale=scale, zeroPoint=zero_point, quantizedDimension=axis)
 
 
+def _packed_strings(array):
+    texts = [text.encode() for text in array.flat]
+    bounds = np.cumsum([4 * (len(texts) + 2), *map(len, texts)])
+    return np.int32([len(texts), *bounds]).tobytes() + b"".join(texts)
+
+
 class SubgraphBuilder:
     """Tensors are referred to by their index. A size of -1 is open."""
 
@@ -62,7 +68,8 @@ class SubgraphBuilder:
         if not isinstance(value, np.ndarray | np.generic) and array.dtype.itemsize == 8:
             array = array.astype("float32" if array.dtype.kind == "f" and array.size else "int32")
         buffers = self.model.table.buffers
-        buffers.append(table("Buffer", data=np.frombuffer(array.tobytes(), np.uint8)))
+        data, dtype = (_packed_strings(array), "string") if array.dtype.kind in "OU" else (array.tobytes(), dtype)
+        buffers.append(table("Buffer", data=np.frombuffer(data, np.uint8)))
         shape = array.shape if shape is None else shape
         return self.tensor(shape, dtype or array.dtype, buffer=len(buffers) - 1, **fields)
 

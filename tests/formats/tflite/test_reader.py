@@ -78,9 +78,9 @@ def test_everything_missing_is_listed_at_once():
     model = ModelBuilder()
     main, inner = model.main, model.subgraph()
     inner.returns(inner.apply("LSH_PROJECTION", [inner.input()]))
-    x = main.apply("SKIP_GRAM", [main.apply("FlexErf", [main.input()])], dtype="string")
+    x = main.apply("CALL", [main.apply("FlexErf", [main.input()])], dtype="float8_e5m2")
     main.returns(main.apply("IF", [x, x], options("If", thenSubgraphIndex=1, elseSubgraphIndex=1)))
-    with pytest.raises(strida.UnsupportedError, match="FlexErf, LSH_PROJECTION, SKIP_GRAM, STRING tensors"):
+    with pytest.raises(strida.UnsupportedError, match="CALL, FLOAT8_E5M2 tensors, FlexErf, LSH_PROJECTION"):
         strida.load(model.to_bytes())
 
 

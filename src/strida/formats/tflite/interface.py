@@ -55,6 +55,7 @@ class Interface:
 
 
 def _goes_beyond(name: str, tensor: Tensor, shape: Sequence[int | str]) -> bool:
+    shape = shape[:-1] if tensor.is_complex else shape
     if not (tensor.rank or tensor.has_rank):
         tensor.shape = (None,) * len(shape)
     if len(shape) != tensor.rank:
@@ -76,7 +77,8 @@ def open_sizes(model: Model, entry: int, inputs: Collection[Tensor]) -> None:
 def info(name: str, tensor: Tensor) -> TensorInfo:
     # The file does not say which open sizes are equal, so each gets a name of its own.
     sizes = tuple(f"{name}_{axis}" if size is None else size for axis, size in enumerate(tensor.shape))
-    shape, quantization = sizes if sizes or tensor.has_rank else None, tensor.quantization
+    shape = sizes + (2,) * tensor.is_complex if sizes or tensor.has_rank else None
+    quantization = tensor.quantization
     if quantization is None or quantization.axis is not None:
         return TensorInfo(name, tensor.dtype, shape)
     return TensorInfo(

@@ -64,7 +64,12 @@ class Tensor:
     @property
     def is_complex(self) -> bool:
         """ONNX has no complex arithmetic, so these get a last axis for their real and imaginary parts."""
-        return self.type_name == "COMPLEX64"
+        return self.type_name.startswith("COMPLEX")
+
+    @property
+    def is_list(self) -> bool:
+        """A tensor list declares neither the type nor the shape of its items."""
+        return self.type_name == "VARIANT"
 
     @property
     def zero(self) -> Array:

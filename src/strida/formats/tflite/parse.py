@@ -33,10 +33,13 @@ _TFLITE_TYPES = {number: name for number, name in _CIRCLE_TYPES.items() if numbe
 _PLAIN_TYPES = "BOOL BFLOAT16 FLOAT16 FLOAT32 FLOAT64 INT4 INT8 INT16 INT32 INT64 UINT4 UINT8 UINT16 UINT32 UINT64"
 _DTYPE_NAMES = {name: name.lower() for name in _PLAIN_TYPES.split()} | {
     "COMPLEX64": "float32",
+    "COMPLEX128": "float64",
     "GGML_Q4_0": "int4",
     "GGML_Q8_0": "int8",
     "INT2": "int4",
     "RESOURCE": "int32",
+    "STRING": "object",
+    "VARIANT": "float32",
 }
 _CALLEE_FIELDS = {
     "CALL_ONCE": ["InitSubgraphIndex"],

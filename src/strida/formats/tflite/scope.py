@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from strida.errors import ModelError
+from strida.formats.tflite.complex_numbers import rule_for
 from strida.formats.tflite.model import Model, Operator, Subgraph, Tensor
 from strida.formats.tflite.op import Op
-from strida.formats.tflite.rules import RULES
 from strida.formats.tflite.variables import Variables
 from strida.ir.graph import Node
 from strida.ir.graph_builder import GraphBuilder
@@ -76,7 +76,7 @@ class Scope:
         nodes = self.builder.graph.nodes
         first = len(nodes)
         op = Op(operator, self, self.builder)
-        result = RULES[operator.name](op)
+        result = rule_for(operator)(op)
         results = [result] if isinstance(result, str) else result
         if len(results) != len(operator.outputs):
             raise ModelError(f"{op.label} has {len(operator.outputs)} outputs where {len(results)} are expected")

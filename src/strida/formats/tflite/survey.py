@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from strida.errors import LimitError, ModelError, UnsupportedError
+from strida.formats.tflite.complex_numbers import TAKE_COMPLEX
 from strida.formats.tflite.model import Model, Operator
 from strida.formats.tflite.rules import RULES
 from strida.limits import MAX_NESTING, MAX_NODES
-
-_TAKE_COMPLEX = {"COMPLEX_ABS", "EXPAND_DIMS", "IMAG", "REAL", "RESHAPE", "RFFT2D", "SQUEEZE"}
 
 
 def check(model: Model, entry: int) -> None:
@@ -21,10 +20,10 @@ def check(model: Model, entry: int) -> None:
     missing = {gap for index in sizes for operator in model.subgraphs[index].operators for gap in _gaps(operator)}
     main = model.subgraphs[entry]
     for tensor in main.inputs + main.outputs:
-        if tensor.unsupported or tensor.is_complex or tensor.is_resource:
+        if tensor.unsupported or tensor.is_list or tensor.is_resource:
             missing.add(tensor.unsupported or f"{tensor.type_name} inputs and outputs")
     if missing:
-        advice = "; Flex operators need TensorFlow, so convert the model with builtin operators only"
+        advice = "; these Flex operators need TensorFlow, so convert the model with builtin operators only"
         advice = advice if any(name.startswith("Flex") for name in missing) else ""
         raise UnsupportedError(f"the model needs what Strida does not support: {', '.join(sorted(missing))}{advice}")
 
@@ -50,5 +49,5 @@ def _gaps(operator: Operator) -> Iterator[str]:
     for tensor in operator.tensors():
         if tensor.unsupported:
             yield tensor.unsupported
-        elif tensor.is_complex and operator.name in RULES and operator.name not in _TAKE_COMPLEX:
+        elif tensor.is_complex and operator.name in RULES and operator.name not in TAKE_COMPLEX:
             yield f"{operator.name} on complex numbers"

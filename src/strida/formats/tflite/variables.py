@@ -69,6 +69,8 @@ class Variables:
                     handles[step.outputs[0]] = self.names[handle_key(step.options)]
                 case "ASSIGN_VARIABLE", [Tensor() as handle, Tensor(data=np.ndarray() as data)] if handle in handles:
                     constants[handles[handle]] = data
+                case (("HASHTABLE" | "HASHTABLE_IMPORT"), _):
+                    pass  # a table is a constant wherever it is read
                 case _:
                     return None
         return constants

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -11,7 +12,7 @@ from circle_schema.v0_10.circle.DimensionType import DimensionType
 from strida.errors import ModelError
 from strida.formats.tflite.model import Quantization, Tensor
 from strida.formats.tflite.schema import enum_names, tables, vector, view_as
-from strida.ir.dtypes import FLOAT32, Array
+from strida.ir.dtypes import FLOAT32, STRING, Array
 
 _PACKED_BITS = {"INT2": 2, "INT4": 4, "UINT4": 4}
 _GGML_BLOCK = 32  # values that share one float16 scale
@@ -24,6 +25,8 @@ def fill(tensor: Tensor, raw: Array, sparsity: Any) -> None:
     tensor.shape, tensor.has_rank = shape, True
     if tensor.type_name in _GGML_PAYLOAD:
         tensor.data, tensor.quantization = _ggml_blocks(tensor, raw)
+    elif tensor.dtype == STRING:
+        tensor.data = _strings(tensor, raw)
     elif sparsity is not None:
         tensor.check_fits_in_memory()
         tensor.data = _densified(tensor, raw, sparsity)
@@ -47,6 +50,16 @@ def _values(tensor: Tensor, raw: Array, count: int) -> Array:
     raised = raw[:, None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
     fields = (raised if tensor.type_name == "UINT4" else raised.view(np.int8)) >> (8 - bits)
     return fields.reshape(-1)[:count].astype(tensor.dtype)
+
+
+def _strings(tensor: Tensor, raw: Array) -> Array:
+    """Their number, then where each begins and the last ends, then the text."""
+    count, data = math.prod(tensor.default_shape), raw.tobytes()
+    stored, *bounds = np.frombuffer(data, "<i4", count + 2).tolist() if count else (0, 0)
+    if stored != count or bounds != sorted(bounds) or bounds[0] < 0 or bounds[-1] > len(data):
+        raise ModelError(f'the strings of "{tensor.name}" do not fit its shape or its {len(data)} bytes')
+    texts = [data[start:end].decode(errors="surrogateescape") for start, end in itertools.pairwise(bounds)]
+    return np.array(texts, STRING).reshape(tensor.default_shape)
 
 
 def _ggml_blocks(tensor: Tensor, raw: Array) -> tuple[Array, Quantization]:

@@ -9,7 +9,7 @@ from strida.errors import ModelError, StridaError, UnsupportedError
 from strida.ir import flow, guards
 from strida.ir.dtypes import INT64
 from strida.ir.graph import OWN_DOMAIN, Graph, Node
-from strida.ir.sizes import Sym
+from strida.ir.sizes import Size, Sym
 from strida.ir.tensor import Tensor, as_tensor, constant
 from strida.ops.context import NeedsHost, NeedsValue, current
 from strida.ops.known import known_bool, known_size
@@ -31,20 +31,31 @@ def _unless_true(condition: Tensor | None) -> Tensor | None:
     return None if condition is None or (condition.is_constant and known_bool(condition)) else condition
 
 
+def _known_now(condition: Tensor) -> bool | None:
+    """The condition, unless it depends on data."""
+    context = current()
+    first, context.first = context.first, False
+    try:
+        return known_bool(condition)
+    except NeedsValue:
+        return None
+    finally:
+        context.first = first
+
+
 @operator("If")
 def if_(condition: Tensor, *, then_branch: Graph, else_branch: Graph) -> tuple[Tensor, ...]:
-    context = current()
-    inline, first = context.inline, context.first
+    inline = current().inline
     with _or_on_host():
-        try:
-            # A condition on shapes or flags picks its branch now, which then fuses with what is around it.
-            context.first = False
-            taken = known_bool(condition)
-        except NeedsValue:
+        # A condition on shapes or flags picks its branch now, which then fuses with what is around it.
+        if (taken := _known_now(condition)) is None:
             return tuple(flow.branch(condition, lambda: inline(then_branch, []), lambda: inline(else_branch, [])))
-        finally:
-            context.first = first
         return tuple(inline(then_branch if taken else else_branch, []))
+
+
+def _first_trip_goes_ahead(initial: Sequence[Tensor], going: Tensor | None) -> bool:
+    """A tensor list starts empty and gets its shape on the first trip. If that is sure to be made, it is peeled off."""
+    return any(x.is_empty for x in initial) and (going is None or bool(_known_now(going)))
 
 
 @operator("While", domain=OWN_DOMAIN)
@@ -55,8 +66,16 @@ def while_(*initial: Tensor, cond: Graph, body: Graph) -> tuple[Tensor, ...]:
         updated = inline(body, carried)
         return flow.Trip(updated, going=inline(cond, updated)[0])
 
+    def run(carried: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(flow.loop(trip, carried, None, inline(cond, carried)[0])[0])
+
     with _or_on_host():
-        return tuple(flow.loop(trip, initial, None, inline(cond, initial)[0])[0])
+        try:
+            return run(initial)
+        except flow.ShapesChange:
+            if not _first_trip_goes_ahead(initial, inline(cond, initial)[0]):
+                raise
+            return run(inline(body, initial))
 
 
 @operator("Loop")
@@ -66,7 +85,7 @@ def loop(limit: Tensor | None = None, going: Tensor | None = None, *initial: Ten
     if going is not None and len(body.outputs) > len(initial) + 1:  # stacking needs the exact number of trips
         trips, going = trips if known_bool(going) else 0, None
 
-    def trip(counter: Sym, carried: list[Tensor]) -> flow.Trip:
+    def trip(counter: Size, carried: list[Tensor]) -> flow.Trip:
         header = [as_tensor(counter, INT64), constant(True)]
         # Some exporters declare the counter and the condition with the shape [1].
         header = [x.reshape((1,)) if info.shape == (1,) else x for x, info in zip(header, body.inputs, strict=False)]
@@ -74,7 +93,13 @@ def loop(limit: Tensor | None = None, going: Tensor | None = None, *initial: Ten
         return flow.Trip(results[: len(carried)], results[len(carried) :], _unless_true(again))
 
     with _or_on_host():
-        carried, stacked = flow.loop(trip, initial, trips, _unless_true(going))
+        try:
+            carried, stacked = flow.loop(trip, initial, trips, _unless_true(going))
+        except flow.ShapesChange:
+            if trips is not None or len(body.outputs) > len(initial) + 1 or not _first_trip_goes_ahead(initial, going):
+                raise
+            first = trip(0, list(initial))
+            carried, stacked = flow.loop(lambda n, values: trip(n + 1, values), first.carried, None, first.going)
     return (*carried, *stacked)
 
 

@@ -1,15 +1,20 @@
 """The translation rules, one module to a family of operators."""
 
 from strida.formats.tflite.operators import (  # noqa: F401
+    audio,
     control,
     convolution,
     detection,
     elementwise,
     indexing,
+    lookup,
     movement,
     normalization,
     recurrent,
     reduction,
     shapes,
     spectral,
+    tensor_lists,
+    text,
+    unpooling,
 )

@@ -22,7 +22,7 @@ Assigned = dict[str, str]  # the latest value of each variable that has changed
 Branch = Callable[[GraphBuilder, Assigned], list[str]]
 
 
-def close(builder: GraphBuilder, results: Iterable[str], dtypes: Iterable[DType]) -> Graph:
+def close(builder: GraphBuilder, results: Iterable[str], dtypes: Iterable[DType | None]) -> Graph:
     """Ends a subgraph. Each output is a tensor of its own, as ONNX asks."""
     pairs = zip(results, dtypes, strict=True)
     builder.graph.outputs = [TensorInfo(builder.node("Identity", value), dtype) for value, dtype in pairs]
@@ -42,8 +42,8 @@ def _with_handles(tensors: Sequence[Tensor], data: Iterable[str], handles: Seque
     return [handle if tensor.is_resource else next(rest) for tensor, handle in zip(tensors, handles, strict=True)]
 
 
-def _dtypes(op: Op, variables: Iterable[str]) -> list[DType]:
-    own = [tensor.dtype for tensor in op.operator.outputs if not tensor.is_resource]
+def _dtypes(op: Op, variables: Iterable[str]) -> list[DType | None]:
+    own = [None if tensor.is_list else tensor.dtype for tensor in op.operator.outputs if not tensor.is_resource]
     return own + [op.scope.variables.initial[variable].dtype for variable in variables]
 
 

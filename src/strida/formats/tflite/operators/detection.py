@@ -7,6 +7,7 @@ from flatbuffers import flexbuffers
 
 from strida.formats.detection import PostProcess, Suppression, column, filled_up
 from strida.formats.tflite.op import Op
+from strida.formats.tflite.operators.soft_suppression import soft_suppression
 from strida.formats.tflite.rules import translates
 from strida.ir.dtypes import FLOAT32, INT32
 
@@ -16,8 +17,8 @@ _JUST_BELOW_ONE = np.nextafter(np.float32(1), np.float32(0))
 @translates("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
 def non_max_suppression(op: Op) -> list[str]:
     with_scores = op.name.endswith("V5")
-    if with_scores and op.constant(5).any():
-        raise op.unsupported("soft suppression")
+    if with_scores and ((sigma := op.input(5).data) is None or sigma.any()):
+        return soft_suppression(op)
     boxes, scores, limit = op.reshape(op.real(0), 1, -1, 4), op.real(1), op.flat_integers(2)
     overlap = op.node("Mul", op.reshape(op.real(3), 1), np.array(_JUST_BELOW_ONE))  # reaching it suppresses too
     floor = op.reshape(op.real(4), 1)
