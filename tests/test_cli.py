@@ -293,7 +293,7 @@ def quantised_colours(**metadata):
     """The mean of each channel, between an input in steps of 1/64 and an output in steps of 1/200."""
     proto = onnx.load_from_string(
         parse(
-            """g (uint8[1, 3, 4, 4] x) => (int8[1, 3, 1, 1] y) {
+            """g (uint8[1, 3, 2, 8] x) => (int8[1, 3, 1, 1] y) {
                 r = DequantizeLinear(x, step, zero)  m = GlobalAveragePool(r)  y = QuantizeLinear(m, unit, low) }""",
             step=np.float32(1 / 64), zero=np.uint8(100), unit=np.float32(0.005), low=np.int8(-128),
         )
@@ -327,5 +327,5 @@ def test_metadata_and_scales_are_shown_and_kept(strida):
 
 def test_a_quantised_model_is_compared_by_its_real_values(strida):
     quantised_colours()
-    np.save("x.npy", np.linspace(0, 1, 48, dtype=np.float32).reshape(1, 3, 4, 4))
+    np.save("x.npy", np.linspace(0, 1, 48, dtype=np.float32).reshape(1, 3, 2, 8))
     assert "agree within" in strida("compare colour.onnx coded.onnx x.npy --tolerance 0.01")

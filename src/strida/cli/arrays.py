@@ -100,7 +100,7 @@ class InputReader:
         if stored is None:
             info = self.infos[name or free[0]]
             sizes = known_sizes(self.model, {}, self.sizes)
-            yield info.name, fit_picture(path, info, sizes, self.normalization, self.model._compiled.graph.metadata)
+            yield info.name, fit_picture(path, info, sizes, self.normalization, self.model.metadata)
         elif name is not None:
             if name not in stored and len(stored) != 1:
                 raise InputError(f"{path} has no array {name!r}; it has {', '.join(map(repr, stored)) or 'none'}")

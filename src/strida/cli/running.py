@@ -122,10 +122,10 @@ def bench(
 
 
 def _classify(model: Model, outputs: Mapping[str, Any], labels: Labels | None, top: int) -> list[list[Guess]] | None:
-    if labels is None and "labels" not in model._compiled.graph.metadata:
+    if labels is None and "labels" not in model.metadata:
         return None
     scores = flattened({info.name: dequantized(outputs[info.name], info) for info in model.outputs})
-    if labels is None and not is_classifier(scores, labels := parse_labels(model._compiled.graph.metadata["labels"])):
+    if labels is None and not is_classifier(scores, labels := parse_labels(model.metadata["labels"])):
         return None
     return top_classes(scores, labels, top)
 
