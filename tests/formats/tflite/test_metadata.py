@@ -116,7 +116,7 @@ def test_onnx_ends_take_the_scale_of_the_conversion_beside_them(body, expected):
 
 
 def test_scales_come_back_from_the_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("STRIDA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("STRIDA_CACHE", str(tmp_path))
     monkeypatch.delenv("STRIDA_CACHE_LIMIT")
     data = described_model(description())
     first = steps_of(strida.load(data))
