@@ -131,6 +131,8 @@ def test_flow_is_traced_and_a_long_run_stopped(strida):
         ("quantize . --calibration dense.onnx -o small.onnx", "swapped"),
         ("convert new.onnx -o sub.onnx", "swapped"),
         ("run colour.onnx labels.txt --labels green.png", "swapped"),
+        ("run sub.onnx --shape a=-1,3", "--shape takes"),
+        ("run dense.onnx a.npy", "Here that is --shape"),
         ("run green.png", "a picture, not a model"),
         ("run sub.onnx dense.onnx", "which is a model"),
         ("run sub.onnx . .", "only one input can come from a folder"),
@@ -329,3 +331,15 @@ def test_a_quantised_model_is_compared_by_its_real_values(strida):
     quantised_colours()
     np.save("x.npy", np.linspace(0, 1, 48, dtype=np.float32).reshape(1, 3, 2, 8))
     assert "agree within" in strida("compare colour.onnx coded.onnx x.npy --tolerance 0.01")
+
+
+def test_a_fixed_size_is_opened(strida):
+    Path("fixed.onnx").write_bytes(parse("g (float[1, 64] x) => (float[1, 64] y) { y = MatMul(x, w) }", w=W))
+    np.save("x.npy", x := random(5, 64))
+    strida("run fixed.onnx x.npy --shape x=rows,64 -o out.npz")
+    assert_same(np.load("out.npz")["y"], x @ W, atol=1e-4)
+    assert "[rows, 64]" in strida("inspect fixed.onnx --shape x=[rows,64]")
+    assert "agree" in strida("compare fixed.onnx fixed.onnx --shape x=rows,64 --size rows=3")
+    for command in "convert", "quantize --samples x.npy":
+        strida(f"{command} fixed.onnx --shape x=rows,64 -o open.onnx")
+        assert_same(onnxruntime_answers("open.onnx", {"x": x})[0], x @ W, atol=0.3)

@@ -52,6 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         app(arguments, prog_name="strida")
     except strida.StridaError as error:
         terminal.note(f"error: {error}")
+        if "shapes=" in str(error):
+            terminal.note("Here that is --shape INPUT=SIZES, as in --shape x=batch,224,224,3")
         raise SystemExit(2) from None
     except OSError as error:
         terminal.note(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")

@@ -8,7 +8,6 @@ from typing import Annotated
 from typer import Option
 
 from strida import tools
-from strida.api import load
 from strida.cli import options, paths, terminal
 from strida.cli.arrays import InputReader
 from strida.errors import InputError
@@ -19,12 +18,14 @@ from strida.tools.units import amount
 Destination = Annotated[Path, Option("--output", "-o", metavar="FILE.onnx", help="Where to write the model.")]
 
 
-def convert(source: options.Source, output: Destination, as_json: options.Json = False) -> None:
+def convert(
+    source: options.Source, output: Destination, shape: options.Shapes = None, as_json: options.Json = False
+) -> None:
     """Write any model as standard ONNX."""
     _check_destination(source, output)
     if output.exists() and Path(source).exists() and output.samefile(source):
         raise InputError(f"{output} is the model itself; write it to a new file")
-    load(source, device="reference").save(output)
+    options.load_model(source, shape).save(output)
     written = output.expanduser().stat().st_size
     if as_json:
         terminal.print_json({"path": output, "bytes": written})
@@ -50,6 +51,7 @@ def quantize(
         ),
     ] = None,
     mixed: Annotated[bool, Option(help="With 4 bits, keep 8 for the layers that 4 would harm most.")] = True,
+    shape: options.Shapes = None,
     size: options.Sizes = None,
     mean: options.Mean = None,
     std: options.Std = None,
@@ -58,11 +60,18 @@ def quantize(
     """Make a model with 8- or 4-bit weights, or a full int8 one."""
     paths.check_order(source, [*(calibration or ()), *(samples or ())])
     _check_destination(source, output)
-    reader = InputReader(load(source, device="reference"), size, mean, std)
+    reader = InputReader(options.load_model(source, shape), size, mean, std)
     with terminal.progress_shown(), warnings.catch_warnings(action="ignore", category=UserWarning):
         typical, measured = _calls(reader, calibration), _calls(reader, samples)
         report = tools.quantize(
-            source, output, bits=bits, calibration=typical, samples=measured, exclude=exclude or (), mixed=mixed
+            source,
+            output,
+            bits=bits,
+            calibration=typical,
+            samples=measured,
+            exclude=exclude or (),
+            mixed=mixed,
+            shapes=options.parse_shapes(shape),
         )
     if as_json:
         terminal.print_json(report)
@@ -80,6 +89,7 @@ def export(
     ] = None,
     cpu: Annotated[str | None, Option(help="Such as avx2 or neon-dot.")] = None,
     name: Annotated[str, Option(help="What the files and C symbols are called.")] = "model",
+    shape: options.Shapes = None,
     size: Annotated[
         list[str] | None, Option(metavar="NAME=N,...", help="The open sizes of a typical call. Each use adds a plan.")
     ] = None,
@@ -91,7 +101,7 @@ def export(
     """Compile a model into files for a C program."""
     paths.check_order(source, example or ())
     paths.check_suffix(output, "a folder of files for a C program")
-    model = load(source, threads=1)
+    model = options.load_model(source, shape, "cpu", threads=1)
     sizes = [options.parse_sizes([item]) for item in size or ()]
     with terminal.progress_shown():
         examples = _calls(InputReader(model, None, None, None), example) or ()

@@ -1,12 +1,12 @@
 """The commands `inspect`, `profile` and `compare`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
 
 from strida import tools
-from strida.api import load
 from strida.cli import options, paths, terminal
 from strida.cli.arrays import InputReader
 from strida.ir.graph import TensorInfo
@@ -24,6 +24,7 @@ def inspect(
     inputs: options.Inputs = None,
     plan: Annotated[bool, Option("--plan", help="Run it once, and list the fused steps and their devices.")] = False,
     code: Annotated[bool, Option("--source", help="Run it once, and print each kernel's generated code.")] = False,
+    shape: options.Shapes = None,
     size: options.Sizes = None,
     device: options.Device = "cpu",
     place: options.Places = None,
@@ -34,11 +35,14 @@ def inspect(
     """Show a model's inputs, outputs, state and operators."""
     paths.check_order(source, inputs or ())
     summary = tools.inspect(source)
+    if shape and not summary.problem:
+        opened = options.load_model(source, shape)
+        summary = replace(summary, inputs=opened.inputs, outputs=opened.outputs)
     if not as_json:
         _print_summary(summary)
     steps: list[PlanStep] = []
     if (plan or code) and not summary.problem:
-        model = options.load_model(source, device, place, threads, precision)
+        model = options.load_model(source, shape, device, place, threads, precision)
         steps = plan_of(model, InputReader(model, size, None, None).complete(inputs))
     sources = {step.kernel: step.source for step in steps if step.source}
     if as_json:
@@ -96,6 +100,7 @@ def profile(
     top: Annotated[int, Option(min=0, help="How many steps to print; 0 prints all.")] = 20,
     trace: Annotated[Path | None, Option(metavar="FILE", help="Write a Chrome trace.")] = None,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a page of charts.")] = None,
+    shape: options.Shapes = None,
     size: options.Sizes = None,
     seed: options.Seed = 0,
     mean: options.Mean = None,
@@ -110,7 +115,7 @@ def profile(
     paths.check_order(source, inputs or ())
     paths.check_suffix(trace, "a trace in JSON", ".json")
     paths.check_suffix(html, "an HTML page", ".html", ".htm")
-    model = options.load_model(source, device, place, threads, precision)
+    model = options.load_model(source, shape, device, place, threads, precision)
     found = tools.profile(model, InputReader(model, size, mean, std, seed).complete(inputs), runs=runs)
     if trace:
         found.save_trace(trace)
@@ -152,6 +157,7 @@ def compare(
     tolerance: Annotated[
         float | None, Option(help="As a share of a tensor's largest value. By default 0.001, or 0.03 for 16 bits.")
     ] = None,
+    shape: options.Shapes = None,
     size: options.Sizes = None,
     seed: options.Seed = 0,
     mean: options.Mean = None,
@@ -165,12 +171,13 @@ def compare(
     paths.check_order(source, inputs or ())
     other = next((argument for argument in inputs or () if paths.is_model(argument)), None)
     arguments = [argument for argument in inputs or () if argument != other]
-    feeds = InputReader(load(source, device="reference"), size, mean, std, seed).complete(arguments)
+    feeds = InputReader(options.load_model(source, shape), size, mean, std, seed).complete(arguments)
     with terminal.progress_shown():
         found = tools.compare(
             source,
             feeds,
             other=other,
+            shapes=options.parse_shapes(shape),
             device=device,
             precision=precision,
             threads=threads,

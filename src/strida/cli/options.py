@@ -20,9 +20,17 @@ Inputs = Annotated[
     ),
 ]
 Sizes = Annotated[list[str] | None, Option(metavar="NAME=N", help="An open size, for pictures and made-up inputs.")]
+Shapes = Annotated[
+    list[str] | None,
+    Option(metavar="INPUT=SIZES", help="In place of the declared shape. A name opens a size: x=batch,224,224,3."),
+]
 Seed = Annotated[int, Option(min=0, help="For made-up inputs.")]
-Mean = Annotated[str | None, Option(metavar="R,G,B", help="Taken from pixels of 0 to 1. By default ImageNet's.")]
-Std = Annotated[str | None, Option(metavar="R,G,B", help="What pixels are then divided by. By default ImageNet's.")]
+Mean = Annotated[
+    str | None, Option(metavar="R,G,B", help="Taken from pixels of 0 to 1. By default the model's, or ImageNet's.")
+]
+Std = Annotated[
+    str | None, Option(metavar="R,G,B", help="What pixels are then divided by. By default the model's, or ImageNet's.")
+]
 Device = Annotated[str, Option(help="One of those that `strida devices` lists.")]
 Places = Annotated[
     list[str] | None, Option(metavar="NAME=DEVICE", help="Another device for a node, or for all of an operator.")
@@ -32,11 +40,32 @@ Precision = Annotated[str, Option(help="Of the arithmetic on floats.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
-def load_model(source: str, device: str, places: Iterable[str] | None, threads: int | None, precision: str) -> Model:
+def load_model(
+    source: str,
+    shapes: Iterable[str] | None,
+    device: str = "reference",
+    places: Iterable[str] | None = None,
+    threads: int | None = None,
+    precision: str = "fp32",
+) -> Model:
     """Each of `places` is NAME=DEVICE."""
     pairs = (item.rpartition("=") for item in places or ())
-    placement = {name: pinned for name, _, pinned in pairs}
-    return load(source, device=device, threads=threads, precision=precision, placement=placement)
+    pins = {name: pinned for name, _, pinned in pairs}
+    return load(
+        source, shapes=parse_shapes(shapes), device=device, threads=threads, precision=precision, placement=pins
+    )
+
+
+def parse_shapes(items: Iterable[str] | None) -> dict[str, list[int | str]]:
+    """Each item is INPUT=SIZES, where the sizes may be in brackets, as `inspect` prints them."""
+    shapes = {}
+    for item in items or ():
+        name, _, text = item.rpartition("=")
+        sizes = [size.strip() for size in text.strip("[] ").split(",")]
+        if not name or not all(size.isdecimal() or size.isidentifier() for size in sizes):
+            raise InputError(f"--shape takes an input and its sizes or their names, as in x=batch,3,8,8, not {item!r}")
+        shapes[name] = [int(size) if size.isdecimal() else size for size in sizes]
+    return shapes
 
 
 def parse_sizes(items: Iterable[str] | None) -> dict[str, int]:

@@ -41,6 +41,7 @@ def run(
     output: Annotated[Path | None, Option("--output", "-o", metavar="FILE.npz", help="Save the outputs.")] = None,
     trace_flow: Annotated[bool, Option("--trace-flow", help="Log each call of a branch or loop body.")] = False,
     timeout: Annotated[float | None, Option(min=0, metavar="SECONDS", help="Stop a run that takes longer.")] = None,
+    shape: options.Shapes = None,
     size: options.Sizes = None,
     seed: options.Seed = 0,
     mean: options.Mean = None,
@@ -55,7 +56,7 @@ def run(
     paths.check_order(source, [*(inputs or ()), labels])
     paths.check_suffix(output, "an .npz archive of all the outputs", ".npz")
     names = None if labels is None else read_labels(labels)
-    model = options.load_model(source, device, place, threads, precision)
+    model = options.load_model(source, shape, device, place, threads, precision)
     reader = InputReader(model, size, mean, std, seed)
 
     def call(arguments: Sequence[str] | None) -> _Result:
@@ -74,7 +75,7 @@ def run(
         else:
             _print_result(result)
         return
-    listed, saved = [], {}
+    listed, saved = [], dict[str, Array]()
     with terminal.progress_shown() if as_json else nullcontext():  # printed results show the progress themselves
         for file, arguments in counted("Running", calls.items()):
             result = call(arguments)
@@ -96,6 +97,7 @@ def bench(
     source: options.Source,
     inputs: options.Inputs = None,
     runs: Annotated[int | None, Option(help="By default, as many as fit in two seconds.")] = None,
+    shape: options.Shapes = None,
     size: options.Sizes = None,
     seed: options.Seed = 0,
     mean: options.Mean = None,
@@ -108,7 +110,7 @@ def bench(
 ) -> None:
     """Time whole runs of a model."""
     paths.check_order(source, inputs or ())
-    model = options.load_model(source, device, place, threads, precision)
+    model = options.load_model(source, shape, device, place, threads, precision)
     timing = tools.bench(model, InputReader(model, size, mean, std, seed).complete(inputs), runs=runs)
     if as_json:
         terminal.print_json(timing)
@@ -122,12 +124,11 @@ def bench(
 
 
 def _classify(model: Model, outputs: Mapping[str, Any], labels: Labels | None, top: int) -> list[list[Guess]] | None:
-    if labels is None and "labels" not in model.metadata:
-        return None
     scores = flattened({info.name: dequantized(outputs[info.name], info) for info in model.outputs})
-    if labels is None and not is_classifier(scores, labels := parse_labels(model.metadata["labels"])):
-        return None
-    return top_classes(scores, labels, top)
+    if labels is not None:
+        return top_classes(scores, labels, top)
+    own = parse_labels(model.metadata.get("labels", ""))
+    return top_classes(scores, own, top) if is_classifier(scores, own) else None
 
 
 def _in_json(result: _Result) -> dict[str, Any]:

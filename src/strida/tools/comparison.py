@@ -62,6 +62,7 @@ def compare(
     inputs: Mapping[str, Any] | None = None,
     *,
     other: str | os.PathLike[str] | bytes | None = None,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
     device: str = "cpu",
     precision: str = "fp32",
     threads: int | None = None,
@@ -72,10 +73,11 @@ def compare(
     """Holds one device and precision against another. Missing inputs are made up.
 
     `against` is the reference device unless given. With `other`, that model is the second side, by default on `device`.
+    `shapes` is as in `load`, and holds for both.
     """
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"the tolerance must be a number from 0 up, not {tolerance}")
-    model = load(source, device="reference")
+    model = load(source, shapes=shapes, device="reference")
     graph = model._compiled.graph
     if tolerance is None:
         halves = any(info.dtype is not None and is_half(info.dtype) for info in graph.inputs + graph.outputs)
@@ -86,7 +88,11 @@ def compare(
         Options(device=against, precision=against_precision, threads=threads),
     ]
     if other is not None:
-        return _compare_models(model_of(graph, sides[0]), load(other, **sides[1]), inputs, tolerance)
+        second = load(other, **sides[1])
+        if shapes:
+            pairs = _paired("input", model.inputs, second.inputs)
+            second = load(other, shapes={b.name: shapes[a.name] for a, b in pairs if a.name in shapes}, **sides[1])
+        return _compare_models(model_of(graph, sides[0]), second, inputs, tolerance)
     probe = _Probe(graph, make_inputs(model, inputs), sides, tolerance)
     results = probe.measure([*(info.name for info in graph.outputs), *graph.state.values()])
     wrong = [difference for difference in results.differences if not difference.agrees]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from strida.api import model_of
 from strida.errors import InputError, UnsupportedError
 from strida.formats.files import ModelFile
 from strida.ir.graph import Node
+from strida.runtime.inputs import checked_shapes
 from strida.tools.progress import counted, logger
 from strida.tools.quantization.activations import quantize_activations
 from strida.tools.quantization.editor import Editor
@@ -40,13 +41,14 @@ def quantize(
     samples: Samples | None = None,
     exclude: str | Iterable[str] = (),
     mixed: bool = True,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
 ) -> QuantizationReport:
     """Writes `source` to `destination` as standard ONNX, with weights of 8 or 4 `bits`.
 
     With `calibration`, a list of typical inputs such as `Model.run` takes, activations become 8-bit too.
     The outputs are compared on `samples`; failing those on `calibration`, and failing that on made-up inputs.
     Layers that match a name or pattern in `exclude` stay in floats. Unless `mixed` is false, those that 4 bits
-    would harm most keep 8. A model that comes out damaged is still written, with a warning.
+    would harm most keep 8. A model that comes out damaged is still written, with a warning. `shapes` is as in `load`.
     """
     if bits not in (4, 8):
         raise InputError(f"weights can have 8 or 4 bits, not {bits!r}")
@@ -56,7 +58,8 @@ def quantize(
     file = ModelFile.open(source)
     if file.path and (target := Path(destination).expanduser()).exists() and target.samefile(file.path):
         raise InputError(f"{destination} is the model itself; quantising loses precision, so write it to a new file")
-    original = model_of(formats.read(file), {})
+    opened = checked_shapes(shapes or {})
+    original = model_of(formats.read(file, shapes=opened), {}, shapes=opened)
     measured = samples or calibration or [make_inputs(original, seed=seed) for seed in range(_MADE_UP)]
     original.clone().run(measured[0])  # a sample that does not fit is reported at once, in the model's own terms
 
