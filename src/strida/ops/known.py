@@ -222,7 +222,8 @@ def _symbolic(op: str, source: DType, target: DType, args: Sequence[Any]) -> Any
         return _Ratio(args[0], 1) if is_float(target) else args[0]
     if op == "div" and isinstance(args[1], float) and args[1] and (1 / args[1] * args[1] == 1):
         op, args = "mul", (args[0], 1 / args[1])
-    ratios = [ratio for ratio in map(_as_ratio, args) if ratio is not None]
+    largest = 2**65 if op in ("max", "min", "eq", "ne", "lt", "le") else 2**24  # comparing rounds nothing
+    ratios = [ratio for arg in args if (ratio := _as_ratio(arg, largest)) is not None]
     match op, ratios if len(ratios) == len(args) else None:
         case "cast", [(a, m)] if target.kind in "if" and target.itemsize >= 4:
             return _Ratio(a, m) if is_float(target) else _truncated(a, m)
@@ -237,10 +238,10 @@ def _symbolic(op: str, source: DType, target: DType, args: Sequence[Any]) -> Any
     return None
 
 
-def _as_ratio(value: float | _Ratio) -> _Ratio | None:
+def _as_ratio(value: float | _Ratio, largest: int) -> _Ratio | None:
     if isinstance(value, _Ratio):
         return value
-    exact = Fraction(value) if abs(value) < 2**24 else None
+    exact = Fraction(value) if abs(value) < largest else None
     return _Ratio(exact.numerator, exact.denominator) if exact is not None and exact.denominator <= 256 else None
 
 

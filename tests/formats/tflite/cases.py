@@ -9,7 +9,6 @@ from tests.formats.tflite import oracles
 from tests.formats.tflite.builder import ModelBuilder, scaled
 
 OPEN = -1
-_OPEN_SIZES = (4, 7)  # what an open size is in each run
 
 
 @dataclass(frozen=True)
@@ -97,8 +96,13 @@ class Case:
     intermediates: list = field(default_factory=list)
     steps: int | None = None  # one step for quantised results, unless given
     tolerance: float = 2e-5
+    open_sizes: tuple = (4, 7)  # what an open size is in each run
 
-    def check(self):
+    def check(self, sizes="open", engines=None):
+        """`sizes` says what the file makes of the open ones.
+
+        It leaves them "open", or has them "fixed" at those of the first run; or they are fixed and then "opened".
+        """
         rng, model = np.random.default_rng(0), ModelBuilder(circle=self.oracle is oracles.onert)
         graph = model.main
         inputs = [
@@ -111,13 +115,21 @@ class Case:
         graph.operator(self.name, inputs, outputs, self.settings, intermediates=between or None)
         graph.returns(*outputs)
         fed_operands = [x for x in self.operands if isinstance(x, Operand) and x.role == "input"]
-        runs = [[x.draw(rng, size) for x in fed_operands] for size in _OPEN_SIZES]
+        open_sizes = self.open_sizes[:1] * 2 if sizes == "fixed" else self.open_sizes
+        runs = [[x.draw(rng, size) for x in fed_operands] for size in open_sizes]
         expected = self.oracle(model.to_bytes(), runs)
+        if sizes != "open":
+            for index, array in zip(graph.table.inputs, runs[0], strict=True):
+                graph.resize(index, array.shape)
         # Declare the shapes that the oracle found, as a converter would have.
         for output, first, second in zip(outputs, *expected, strict=True):
-            graph.resize(output, [a if a == b else OPEN for a, b in zip(first.shape, second.shape, strict=True)])
+            pairs = zip(first.shape, second.shape, strict=True)
+            graph.resize(output, [a if a == b or sizes == "opened" else OPEN for a, b in pairs])
         steps = any(x.quantization for x in results) if self.steps is None else self.steps
-        oracles.check(model.to_bytes(), runs, expected, steps, self.tolerance)
+        oracles.check(model.to_bytes(), runs, expected, steps, self.tolerance, engines)
+
+    def check_reader(self, sizes):
+        self.check(sizes, [oracles.on_reference(oracles.with_sizes_opened if sizes == "opened" else oracles.native)])
 
     def results(self):
         if self.out is None:

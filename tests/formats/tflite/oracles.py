@@ -3,6 +3,7 @@
 Each engine takes a list of feeds, runs them in a row in one fresh session, and gives a list of outputs for each.
 """
 
+import functools
 import tempfile
 from pathlib import Path
 
@@ -72,8 +73,23 @@ def converted(source, runs, **read_options):
     return results
 
 
-def native(source, runs):
-    model = strida.load(source)
+def with_sizes_opened(source, runs, device="cpu"):
+    """Strida, with a name in place of every size of every input."""
+    inputs = read(source).inputs
+    shapes = {info.name: [f"{info.name}_{axis}" for axis in range(len(info.shape))] for info in inputs}
+    return _run(strida.load(source, shapes=shapes, device=device), runs)
+
+
+def native(source, runs, device="cpu"):
+    return _run(strida.load(source, device=device), runs)
+
+
+def on_reference(engine):
+    """The engine without the compiler, which is much quicker where only the reader is in question."""
+    return functools.update_wrapper(functools.partial(engine, device="reference"), engine)
+
+
+def _run(model, runs):
     names = [info.name for info in model.inputs]
     return [list(model.run(dict(zip(names, feeds, strict=True))).values()) for feeds in runs]
 

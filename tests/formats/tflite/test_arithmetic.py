@@ -1,5 +1,7 @@
 """Elementwise operators, reductions and normalisations, against LiteRT and onert."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tests.formats.tflite.builder import options
@@ -13,6 +15,7 @@ REDUCTIONS = ["MEAN", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "SUM"]
 UNSORTED = "UNSORTED_SEGMENT_MAX UNSORTED_SEGMENT_MIN UNSORTED_SEGMENT_PROD UNSORTED_SEGMENT_SUM"
 DIVISORS = fed([-4, 3, -1, 5])
 PROBABILITY = quantized(scale=1 / 256, zero=-128)
+WIDE = quantized(scale=6e-8, zero=0, dtype="int32")
 KEEP = options("Reducer", keepDims=True)
 
 ELEMENTWISE = [
@@ -26,11 +29,24 @@ ELEMENTWISE = [
     Case("ADD_N", [f32(2, 3)] * 3),
     Case("ATAN2", [f32(4, 5)] * 2),
     Case("ATAN2", [fed([0, 0, 1, -1, 0], "float32"), fed([0, -1, 0, 0, 1], "float32")]),
+    Case("ATAN2", [fed([1, -0.0, 0, -0.0], "float32"), fed([-0.0, -1, -0.0, -0.0], "float32")]),
+    Case(
+        "ADD",
+        [replace(quantized(9, scale=0.5, zero=0, dtype="int32"), low=-99, high=99)] * 2,
+        options("Add"),
+        WIDE,
+        steps=0,
+    ),
     Case("BITCAST", [i32(6)], out="uint32"),
     Case("BITWISE_XOR", [i32(2, 3), i32(3)]),
     Case("BUCKETIZE", [i32(4, 5)], options("Bucketize", boundaries=[-2.0, 0.5, 3.0])),
     Case("BUCKETIZE", [f32(4, 5)], options("Bucketize", boundaries=[-2.0, 0.5]), out="int32"),
     *(Case("CAST", [f32(7)], out=dtype) for dtype in ("int32", "int64", "bool")),
+    *(
+        Case("CAST", [fed([-np.inf, -3e9, -129, -1.5, 256.2, 32768, 2**31, 1e19, np.inf], "float32")], out=dtype)
+        for dtype in ("uint8", "int16", "int32", "int64")
+    ),
+    Case("FLOOR_DIV", [fed([-127, 127, -128, 126], "int8"), fed([5, -5, 3, 9], "int8")]),
     Case("CAST", [boolean(7)], out="float32"),
     Case("FAKE_QUANT", [f32(20)], options("FakeQuant", min=-1.3, max=2.0, numBits=6)),
     *(Case("GELU", [f32(9)], options("Gelu", approximate=rough)) for rough in (False, True)),
@@ -63,6 +79,7 @@ QUANTIZED = [
     Case("QUANTIZE", [f32(30, low=-9, high=9)], out=quantized()),
     Case("QUANTIZE", [quantized(30)], out=quantized(zero=131, dtype="uint8")),
     Case("QUANTIZE", [quantized(30, scale=1e-3, zero=0, dtype="int16")], out=quantized(zero=0, dtype="int32")),
+    Case("QUANTIZE", [quantized(30, scale=1.8e-4, zero=0, dtype="int16")], out=WIDE),
     Case("DEQUANTIZE", [quantized(30)], out="float32"),
     Case("DEQUANTIZE", [quantized(2, 3, scale=[0.1, 0.2, 0.3], zero=[1, 0, -5], axis=1)], out="float32"),
     Case("DEQUANTIZE", [np.linspace(-2, 2, 7, dtype="float16")], out="float32"),

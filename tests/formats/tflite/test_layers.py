@@ -99,6 +99,16 @@ POOLS = [
         for name, kind in [("RESIZE_BILINEAR", "ResizeBilinear"), ("RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighbor")]
         for size, mode in [([9, 3], {}), (fed([7, 11]), {"alignCorners": True}), ([8, 5], {"halfPixelCenters": True})]
     ),
+    *(
+        Case(
+            "RESIZE_NEAREST_NEIGHBOR", [x, [length, 1]], options("ResizeNearestNeighbor"), steps=0, open_sizes=(size, 5)
+        )
+        for x, size, length in [
+            (f32(1, 49, 1, 1), 0, 7),
+            (f32(1, OPEN, 1, 1), 1080, 224),
+            (quantized(1, 33, 1, 1), 0, 513),
+        ]
+    ),
 ]
 
 PRODUCTS = [
@@ -158,6 +168,7 @@ QUANTIZED = [
         for keep in (False, True)
     ),
     Case("BATCH_MATMUL", [quantized(2, 3, 4), quantized(2, 4, 5, scale=0.01)], options("BatchMatMul"), WIDE),
+    Case("BATCH_MATMUL", [quantized(2, 3, 4), quantized(5, 4)], options("BatchMatMul", adjY=True), "int32"),
     Case("AVERAGE_POOL_2D", [quantized(1, 5, 5, 2)], pool(SAME, (2, 2), (3, 3))),
     *(
         Case("MAX_POOL_2D", [quantized(1, 5, 5, 2)], pool(SAME, (2, 2), (2, 2), fusedActivationFunction=kind), steps=0)

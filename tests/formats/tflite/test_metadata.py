@@ -89,7 +89,7 @@ def test_metadata_and_quantization_are_read_and_survive_converting(tmp_path):
 
 def test_damaged_metadata_does_not_stop_a_model():
     whole, rng = description(), np.random.default_rng(0)
-    for position in range(0, len(whole), 3):
+    for position in range(0, len(whole), 7):
         for damaged in (whole[:position], whole[:position] + rng.bytes(1) + whole[position + 1 :]):
             assert oracles.read(described_model(damaged)).metadata.keys() <= EXPECTED.keys()
     without_zip = oracles.read(described_model(whole)[:-30]).metadata

@@ -16,6 +16,7 @@ from tests.formats.tflite.cases import (
     quantized,
     weights,
 )
+from tests.formats.tflite.test_layers import MISLABELLED
 
 MARGINS = [[0, 1], [2, 0], [1, 2]]
 
@@ -62,6 +63,8 @@ MOVING = [
     strided([0, 0, 1], [0, 0, 2], [1, 1, 1], ellipsisMask=0b001, newAxisMask=0b010, shrinkAxisMask=0b100),
     strided([0, 1, 0, 2], [0, 3, 0, 5], [1, 1, 1, 2], newAxisMask=0b0001, ellipsisMask=0b0100),
     strided([1, 2, 0], [2, 2, 3], [1, 1, 1], offset=True),
+    strided([-2, 2, -6], [2, 2, 3], [1, 1, 1], offset=True),
+    strided([-6, 0, 0], [0, 5, 6], [-1, 1, 1], endMask=0b001),
     Case("PAD", [f32(2, OPEN, 3), MARGINS]),
     Case("PADV2", [f32(2, 3, 3), fed(MARGINS), [7.5]]),
     *(Case("MIRROR_PAD", [f32(2, OPEN, 3), MARGINS], options("MirrorPad", mode=mode)) for mode in (0, 1)),
@@ -87,6 +90,7 @@ INDEXING = [
         Case("EMBEDDING_LOOKUP", [i32(4, low=0, high=2), int8_weights(3, 8, scale=scale)], out="float32")
         for scale in (0.1, [0.1, 0.2, 0.3])
     ),
+    Case("EMBEDDING_LOOKUP", [i32(4, low=0, high=3), MISLABELLED], out="float32"),
     Case("SCATTER_ND", [fed([[1], [3], [1]]), f32(3, 2), [4, 2]], out="float32"),
     Case("SPARSE_TO_DENSE", [fed([[0, 1], [2, 0]]), [3, 2], f32(2), 0.5], options("SparseToDense"), out="float32"),
     Case("SPARSE_TO_DENSE", [fed([1, 3]), [5], f32(), 0.0], options("SparseToDense"), out="float32"),

@@ -57,15 +57,14 @@ def trainable(computed):
 def test_signatures_agree_on_their_state(computed):
     data = trainable(computed)
     interpreter = Interpreter(model_content=data)
-    models = {key: strida.load(data, signature=key) for key in ("infer", "train")}
-    assert oracles.read(data).signatures == tuple(models)
-    state = dict(strida.load(data).state)
-    for model in models.values():
-        np.testing.assert_equal(dict(model.state), state)
+    model = strida.load(data)
+    assert model.signatures == ["infer", "train"]
+    for key in model.signatures:
+        np.testing.assert_equal(dict(strida.load(data, signature=key).state), dict(model.state))
     for key in ("infer", "train", "infer", "train", "infer"):
-        models[key].state, x = state, np.float32([2])
-        assert models[key](x) == interpreter.get_signature_runner(key)(x=x)["y"]
-        state = dict(models[key].state)
+        x = np.float32([2])
+        assert model.signature(key)(x) == interpreter.get_signature_runner(key)(x=x)["y"]
+    assert model(x) == model.signature("infer")(x)
 
 
 def test_the_layers_of_two_signatures_keep_their_own_state():

@@ -124,3 +124,11 @@ def test_weights_after_the_flatbuffer():
     model.table.buffers[-1] = table("Buffer", offset=offset, size=values.nbytes)
     data = model.to_bytes().ljust(offset, b"\0") + values.tobytes()
     oracles.check(data, IDENTITY, oracles.litert(data, IDENTITY))
+
+
+@pytest.mark.parametrize("dtype", ["int4", "uint4"])
+def test_floats_stop_at_the_ends_of_a_packed_type(dtype):
+    model = ModelBuilder()
+    main = model.main
+    main.returns(main.apply("CAST", [main.apply("CAST", [main.input((6,))], None, (6,), dtype)], shape=(6,)))
+    oracles.check_model(model, [[np.float32([-20, -1.7, 0.6, 2.5, 7.9, 99])]], engines=[oracles.native])

@@ -88,6 +88,7 @@ class Operator:
     outputs: list[Tensor]
     options: Any  # the schema's accessor for its table of options; the bytes of a custom operator's
     callees: list[int]  # the subgraphs that it runs
+    intermediates: list[Tensor] = field(default_factory=list)  # which only give the scales of values inside it
 
     def tensors(self) -> list[Tensor]:
         return [tensor for tensor in self.inputs if tensor] + self.outputs

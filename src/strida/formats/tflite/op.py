@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from strida.errors import LimitError, ModelError, UnsupportedError
 from strida.formats.tflite.model import Operator, Quantization, Tensor
-from strida.ir.dtypes import FLOAT32, INT8, INT64, UINT8, Array, DType, is_float, onnx_number
+from strida.ir.dtypes import FLOAT32, INT8, INT64, UINT8, Array, DType, is_float, is_integer, onnx_number
 from strida.ir.graph_builder import GraphBuilder
 from strida.limits import MAX_RANK
 
@@ -24,13 +24,19 @@ Value: TypeAlias = str | Array  # a tensor's name in the model graph, or a const
 
 _FOLDS: dict[str, Callable[..., ArrayLike]] = {
     "Add": np.add,
+    "Div": lambda a, b: a / b if is_float(a.dtype) else np.sign(a) * np.sign(b) * (abs(a) // abs(b)),
     "Equal": np.equal,
+    "Floor": np.floor,
     "Gather": lambda values, indices: values[indices],
     "Less": np.less,
+    "Min": np.minimum,
+    "Mul": np.multiply,
     "Reshape": np.reshape,
+    "Sub": np.subtract,
     "Transpose": np.transpose,
     "Where": np.where,
 }
+_WITHOUT_SCALES = ("FLOOR_DIV", "FLOOR_MOD")  # LiteRT computes these on the stored integers of any width
 _CLIPPING = {Activation.RELU: (0, None), Activation.RELU6: (0, 6), Activation.RELU_N1_TO_1: (-1, 1)}
 
 
@@ -83,19 +89,40 @@ class Op:
         """The operand as it is stored: integers, if it is quantised."""
         return self.scope.value(self.input(position))
 
+    def quantization(self, tensor: Tensor) -> Quantization | None:
+        """Operators on integers of 32 bits and more take them as they are, even if they have scales."""
+        wide = all(x.dtype.kind in "iu" and x.dtype.itemsize >= 4 for x in self.operator.inputs if x)
+        ignored = self.name in _WITHOUT_SCALES or (wide and self.name not in ("DEQUANTIZE", "QUANTIZE"))
+        return None if ignored else tensor.quantization
+
     def real(self, position: int, order: Sequence[int] = ()) -> str:
         """The operand as the numbers that it stands for, with its axes in `order` if that is given."""
-        return self._real(self.stored(position), self.input(position).quantization, order)
+        return self._real(self.stored(position), self.quantization(self.input(position)), order)
 
     def weights(self, position: int, order: Sequence[int] = ()) -> str:
-        """Like `real`. Early converters labelled the signed weights of a float layer as unsigned."""
+        """Like `real`, for the weights of a layer."""
+        return self._real(*self.stored_weights(position), order)
+
+    def stored_weights(self, position: int) -> tuple[str, Quantization | None]:
+        """Early converters labelled the signed weights of a float layer as unsigned."""
         tensor = self.input(position)
         data, quantization = tensor.data, tensor.quantization
         hybrid = tensor.dtype == UINT8 and is_float(self.output.dtype)
         if hybrid and data is not None and quantization and not quantization.zero_point.any():
             signed = replace(quantization, zero_point=quantization.zero_point.astype(INT8))
-            return self._real(self.builder.constant(data.view(INT8)), signed, order)
-        return self.real(position, order)
+            return self.builder.constant(data.view(INT8)), signed
+        return self.stored(position), quantization
+
+    def bias(self, position: int, of_input: Quantization | None, weights: int) -> str | None:
+        """An integer bias is in units of the input's scale times the weights', whatever it declares itself."""
+        if not self.has(position):
+            return None
+        bias, of_weights = self.input(position), self.input(weights).quantization
+        if not (is_integer(bias.dtype) and of_input and of_weights):
+            return self.real(position)
+        scale = np.asarray(of_input.scale * of_weights.scale)
+        units = Quantization(scale, np.zeros(scale.shape, bias.dtype), 0 if scale.ndim else None)
+        return self.dequantize(self.stored(position), units)
 
     def _real(self, stored: str, quantization: Quantization | None, order: Sequence[int]) -> str:
         # Transposing first puts DequantizeLinear right before the operator, where engines look for it.
@@ -105,7 +132,7 @@ class Op:
 
     def like_output(self, position: int) -> str:
         """The operand in the output's quantisation, which it mostly has already."""
-        given, wanted = self.input(position).quantization, self.output.quantization
+        given, wanted = self.quantization(self.input(position)), self.output.quantization
         if given is None or wanted is None or wanted.same_as(given):
             return self.stored(position)
         return self.quantize(self.real(position), wanted)
@@ -137,7 +164,7 @@ class Op:
 
     def number(self, value: float) -> Array:
         """A constant of the type that `real(0)` has."""
-        return np.array(value, FLOAT32 if self.input(0).quantization else self.input(0).dtype)
+        return np.array(value, FLOAT32 if self.quantization(self.input(0)) else self.input(0).dtype)
 
     # Nodes
 
@@ -152,6 +179,10 @@ class Op:
 
     def cast(self, value: Value, dtype: DType) -> str:
         return self.node("Cast", value, to=onnx_number(dtype))
+
+    def converted(self, value: Value, dtype: DType) -> Value:
+        """Like `cast`, but a constant stays one."""
+        return self.cast(value, dtype) if isinstance(value, str) else value.astype(dtype)
 
     def transpose(self, value: Value, *order: int) -> str:
         return self.node("Transpose", value, perm=list(order))
@@ -207,7 +238,7 @@ class Op:
             return self.node("Tanh", value)
         if activation not in _CLIPPING:
             raise self.unsupported(f"the fused activation {activation}")
-        dtype = FLOAT32 if self.output.quantization else self.output.dtype
+        dtype = FLOAT32 if self.quantization(self.output) else self.output.dtype
         if activation == Activation.RELU and is_float(dtype):
             return self.node("Relu", value)
         return self.node("Clip", value, *(np.array(end, dtype) for end in _CLIPPING[activation] if end is not None))
@@ -219,4 +250,4 @@ class Op:
 
     def finish(self, real: str) -> str:
         """Makes the output's stored value from the operator's real result."""
-        return self.quantize(self.activate(real, self.activation), self.output.quantization)
+        return self.quantize(self.activate(real, self.activation), self.quantization(self.output))

@@ -194,7 +194,8 @@ class _Parser:
         callees = [getattr(options, field)() for field in _CALLEE_FIELDS.get(name, [])]
         for callee in callees:
             _item(range(self.root.SubgraphsLength()), callee, "subgraph")
-        return Operator(name, inputs, outputs, options, callees)
+        intermediates = [_item(tensors, i, "tensor") for i in vector(table, "Intermediates").tolist()]
+        return Operator(name, inputs, outputs, options, callees, intermediates)
 
 
 def _blockwise(tensor: Tensor, details: Any, tensors: list[Tensor]) -> Quantization:

@@ -3,6 +3,7 @@
 from strida.formats.tflite.operators import (  # noqa: F401
     audio,
     control,
+    conversion,
     convolution,
     detection,
     elementwise,
@@ -12,6 +13,7 @@ from strida.formats.tflite.operators import (  # noqa: F401
     normalization,
     recurrent,
     reduction,
+    resizing,
     shapes,
     spectral,
     tensor_lists,

@@ -1,4 +1,4 @@
-"""Convolutions, pools, resizing and matrix products.
+"""Convolutions, pools and matrix products.
 
 TFLite keeps channels last and ONNX first, so each window operator sits between two Transposes, which cost nothing.
 """
@@ -15,12 +15,11 @@ from circle_schema.v0_10.circle.Padding import Padding
 from flatbuffers import flexbuffers
 
 from strida.errors import ModelError
-from strida.formats.tflite.model import Quantization
 from strida.formats.tflite.op import Op, Value, ints
-from strida.formats.tflite.rules import Formula, computes, translates
+from strida.formats.tflite.rules import Formula, translates
 from strida.formats.tflite.schema import newer_vector
 from strida.formats.windows import spans, split_evenly
-from strida.ir.dtypes import INT8, UINT8, is_integer
+from strida.ir.dtypes import INT8, INT32, UINT8
 
 _MEDIAPIPE_SAME = 1  # its options are a C struct, whose enum differs from the schema's
 _QUANT_SPEC_SLOT = 5
@@ -51,18 +50,6 @@ def _finish_and_transpose(formula: Formula, order: Sequence[int], op: Op) -> str
     return op.transpose(op.finish(formula(op)), *order)
 
 
-def _bias(op: Op, position: int, source: int) -> str | None:
-    """An integer bias is in units of the input's scale times the weights', whatever it declares itself."""
-    if not op.has(position):
-        return None
-    bias, of_input, of_weights = op.input(position), op.input(source).quantization, op.input(1).quantization
-    if not (is_integer(bias.dtype) and of_input and of_weights):
-        return op.real(position)
-    scale = np.asarray(of_input.scale * of_weights.scale)
-    units = Quantization(scale, np.zeros(scale.shape, bias.dtype), 0 if scale.ndim else None)
-    return op.dequantize(op.stored(position), units)
-
-
 def _strides(op: Op, axes: str) -> list[int]:
     strides = [getattr(op.options, f"Stride{axis}")() for axis in axes]
     if min(strides) < 1:
@@ -87,7 +74,8 @@ def _window(op: Op, axes: str, kernel: Sequence[int], dilations: list[int] | Non
         return window
     reach = spans(kernel, dilations or [1] * len(axes))
     # onnxruntime refuses SAME_UPPER with dilation, and crops where a window is shorter than its stride.
-    sizes = [1 if stride == 1 else size for size, stride in zip(op.input(0).shape[1:], strides, strict=False)]
+    # The padding is the same for all sizes of an axis whose stride or reach is 1.
+    sizes = [1 if 1 in rest else size for size, *rest in zip(op.input(0).shape[1:], strides, reach, strict=False)]
     is_plain = reach == list(kernel) and all(np.greater_equal(reach, strides))
     if is_plain or None in sizes or len(sizes) != len(axes):
         return window | {"auto_pad": "SAME_UPPER"}
@@ -121,7 +109,7 @@ def convolution(op: Op) -> str:
         channels = filters // max(op.options.DepthMultiplier(), 1) if op.name == "DEPTHWISE_CONV_2D" else per_group
     x, weights = op.real(0, channels_first(rank)), op.weights(1, order)
     window = _window(op, axes, kernel, _dilations(op, axes))
-    return op.node("Conv", x, weights, _bias(op, 2, 0), group=channels // per_group, **window)
+    return op.node("Conv", x, weights, op.bias(2, op.input(0).quantization, 1), group=channels // per_group, **window)
 
 
 @computes_channels_first("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
@@ -154,7 +142,8 @@ def _spread(
 ) -> str:
     """A transposed convolution of the operand `source`, cut or extended to the spatial `sizes`."""
     rank, reach = len(order), ints(*spans(_filter_shape(op, order)[2:], dilations))
-    operands = op.real(source, channels_first(rank)), op.weights(1, order), _bias(op, bias, source)
+    offsets = op.bias(bias, op.input(source).quantization, 1)
+    operands = op.real(source, channels_first(rank)), op.weights(1, order), offsets
     steps = {"strides": strides, "dilations": dilations}
     before = op.input(source).shape[1:-1]
     after = op.output.shape[1:-1] if isinstance(sizes, str) else tuple(sizes.tolist())
@@ -179,7 +168,7 @@ def _pool(op: Op, kind: str, x: str) -> str:
     return op.node(kind, x, **window)
 
 
-def _select(op: Op, selection: Callable[[str], str]) -> str:
+def select_elements(op: Op, selection: Callable[[str], str]) -> str:
     """Applies an operator that only picks among its input's elements, on the integers where ONNX allows."""
     if op.output.dtype in (INT8, UINT8):
         y = selection(op.transpose(op.like_output(0), *channels_first()))
@@ -191,7 +180,7 @@ def _select(op: Op, selection: Callable[[str], str]) -> str:
 
 @translates("MAX_POOL_2D")
 def max_pool(op: Op) -> str:
-    return _select(op, partial(_pool, op, "MaxPool"))
+    return select_elements(op, partial(_pool, op, "MaxPool"))
 
 
 @computes_channels_first("AVERAGE_POOL_2D")
@@ -203,24 +192,6 @@ def average_pool(op: Op) -> str:
 def l2_pool(op: Op) -> str:
     x = op.real(0, channels_first())
     return op.node("Sqrt", _pool(op, "AveragePool", op.node("Mul", x, x)))
-
-
-def _resize(op: Op, x: str, **method: str) -> str:
-    placing = "half_pixel" if op.options.HalfPixelCenters() else "asymmetric"
-    placing = "align_corners" if op.options.AlignCorners() else placing
-    sizes = op.vector(op.sizes(x, 0, 2), op.flat_integers(1))  # onnxruntime mistreats the shorter form with `axes`
-    return op.node("Resize", x, None, None, sizes, coordinate_transformation_mode=placing, **method)
-
-
-@computes_channels_first("RESIZE_BILINEAR")
-def resize_bilinear(op: Op) -> str:
-    return _resize(op, op.real(0, channels_first()), mode="linear")
-
-
-@translates("RESIZE_NEAREST_NEIGHBOR")
-def resize_nearest(op: Op) -> str:
-    rounding = "round_prefer_ceil" if op.options.AlignCorners() or op.options.HalfPixelCenters() else "floor"
-    return _select(op, partial(_resize, op, mode="nearest", nearest_mode=rounding))
 
 
 def dense(op: Op, source: int, weights: int, bias: str | None) -> str:
@@ -239,16 +210,20 @@ def fully_connected(op: Op) -> str:
         kind = flexbuffers.Loads(spec.tobytes()).get("spec")
         if kind != _PLAIN_QUANT_SPEC:  # the others change what the stored weights stand for
             raise op.unsupported(f"the quant_spec {kind}")
-    y = op.finish(dense(op, 0, 1, _bias(op, 2, 0)))
+    y = op.finish(dense(op, 0, 1, op.bias(2, op.input(0).quantization, 1)))
     if op.options.KeepNumDims() and op.input(0).rank != 2:
         return op.reshape(y, op.sizes(op.stored(0), 0, -1), op.size(y, 1))
     return y
 
 
-@computes("BATCH_MATMUL")
+@translates("BATCH_MATMUL")
 def batch_matmul(op: Op) -> str:
-    def operand(position: int, adjoint: bool) -> str:
+    def order(position: int, adjoint: bool) -> tuple[int, ...]:
         rank = op.input(position).rank
-        return op.real(position, (*range(rank - 2), rank - 1, rank - 2) if adjoint else ())
+        return (*range(rank - 2), rank - 1, rank - 2) if adjoint else ()
 
-    return op.node("MatMul", operand(0, op.options.AdjointLhs()), operand(1, op.options.AdjointRhs()))
+    orders = order(0, op.options.AdjointLhs()), order(1, op.options.AdjointRhs())
+    if op.input(0).dtype == INT8 and op.output.dtype == INT32:  # plain sums, without scales or zero points
+        codes = [op.transpose(op.stored(i), *axes) if axes else op.stored(i) for i, axes in enumerate(orders)]
+        return op.node("MatMulInteger", *codes)
+    return op.finish(op.node("MatMul", op.real(0, orders[0]), op.weights(1, orders[1])))

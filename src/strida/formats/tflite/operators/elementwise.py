@@ -7,11 +7,10 @@ from functools import reduce
 
 import numpy as np
 
-from strida.formats.tflite.model import Quantization
 from strida.formats.tflite.op import Op, Value, ints
 from strida.formats.tflite.rules import computes, translates
 from strida.formats.tflite.schema import vector
-from strida.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, is_integer
+from strida.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, is_integer
 
 _SAME_IN_ONNX = {
     "ABS": "Abs",
@@ -99,8 +98,10 @@ def add_n(op: Op) -> str:
 
 
 def _integer_floor_div(op: Op, x: Value, y: Value) -> str:
-    """ONNX's integer division truncates, so the remainder is taken off first."""
-    return op.node("Div", op.node("Sub", x, op.node("Mod", x, y)), y)
+    """ONNX's integer division truncates, which is one too high where it leaves another remainder than Mod does."""
+    quotient = op.node("Div", x, y)
+    agree = op.node("Equal", op.node("Sub", x, op.node("Mul", quotient, y)), op.node("Mod", x, y))
+    return op.node("Sub", quotient, op.node("CastLike", op.node("Not", agree), quotient))
 
 
 @computes("FLOOR_DIV")
@@ -122,10 +123,14 @@ def floor_mod(op: Op) -> str:
 @computes("ATAN2")
 def atan2(op: Op) -> str:
     y, x, zero = op.real(0), op.real(1), op.number(0)
+
+    def is_negative(value: str) -> str:
+        return op.node("Less", op.node("Add", value, op.node("Reciprocal", value)), zero)  # true of -0.0 as well
+
     slope = op.node("Where", op.node("Equal", y, zero), y, op.node("Div", y, x))  # avoids 0 / 0
     angle = op.node("Atan", slope)
-    half_turn = op.node("Where", op.node("Less", y, zero), op.number(-math.pi), op.number(math.pi))
-    return op.node("Where", op.node("Less", x, zero), op.node("Add", angle, half_turn), angle)
+    half_turn = op.node("Where", is_negative(y), op.number(-math.pi), op.number(math.pi))
+    return op.node("Where", is_negative(x), op.node("Add", angle, half_turn), angle)
 
 
 @translates("RIGHT_SHIFT")
@@ -135,48 +140,6 @@ def right_shift(op: Op) -> str:
     distance = op.node("Clip", op.integers(1), np.array(0, INT64), np.array(bits - 1, INT64))
     divisor = op.node("Gather", 1 << np.arange(bits, dtype=INT64), distance)
     return op.cast(_integer_floor_div(op, op.integers(0), divisor), op.output.dtype)
-
-
-@translates("CAST")
-def cast(op: Op) -> str:
-    return op.cast(op.stored(0), op.output.dtype)
-
-
-@translates("BITCAST")
-def bitcast(op: Op) -> str:
-    source, target = op.input(0).dtype, op.output.dtype
-    if source != target and not (is_integer(source) and is_integer(target) and source.itemsize == target.itemsize):
-        raise op.unsupported(f"reading the bits of {source} as {target}")
-    return op.cast(op.stored(0), target)
-
-
-@computes("QUANTIZE")
-def quantize(op: Op) -> str:
-    return op.real(0)
-
-
-@translates("DEQUANTIZE")
-def dequantize(op: Op) -> str:
-    exact = op.input(0).quantization and op.output.dtype == FLOAT32
-    return op.real(0) if exact else op.cast(op.real(0), op.output.dtype)
-
-
-@translates("DENSIFY")
-def densify(op: Op) -> str:
-    return op.stored(0)  # sparse weights are expanded as they are read
-
-
-@translates("FAKE_QUANT")
-def fake_quant(op: Op) -> str:
-    options = op.options
-    if not 2 <= options.NumBits() <= 16 or options.Min() >= options.Max():
-        raise op.unsupported(f"{options.NumBits()} bits from {options.Min()} to {options.Max()}")
-    first, last = int(options.NarrowRange()), 2 ** options.NumBits() - 1
-    scale = (options.Max() - options.Min()) / (last - first)
-    zero = min(max(math.floor(first - options.Min() / scale + 0.5), first), last)  # 0.0 must fall on a step
-    clipped = op.node("Clip", op.real(0), op.number((first - zero) * scale), op.number((last - zero) * scale))
-    steps = Quantization(op.number(scale), np.array(zero, UINT8 if last < 256 else np.uint16))
-    return op.dequantize(op.quantize(clipped, steps), steps)
 
 
 @translates("SELECT", "SELECT_V2")

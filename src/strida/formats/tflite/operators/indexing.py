@@ -7,22 +7,24 @@ import numpy as np
 from strida.formats.tflite.op import Op, Value, ints
 from strida.formats.tflite.operators.elementwise import choose
 from strida.formats.tflite.rules import translates
-from strida.ir.dtypes import is_float
+from strida.ir.dtypes import FLOAT32, is_float
 
 
 def _look_up(op: Op, table: int, indices: int, axis: int) -> str:
     """A Gather. A quantised table that gives floats is dequantised afterwards where ONNX can say that."""
     tensor, rows = op.input(table), op.stored(indices)
-    quantization = tensor.quantization if is_float(op.output.dtype) else None
-    if quantization is None:
+    if tensor.quantization is None or not is_float(op.output.dtype):
         return op.node("Gather", op.stored(table), rows, axis=axis)
-    if tensor.dtype.kind in "iu" and quantization.axis is None:
-        return op.dequantize(op.node("Gather", op.stored(table), rows, axis=axis), quantization)
-    if tensor.dtype.kind in "iu" and quantization.axis == axis == 0 and not quantization.block_size:
-        flat, stored = op.reshape(rows, -1), op.stored(table)
+    stored, quantization = op.stored_weights(table)
+    if quantization and tensor.dtype.kind in "iu" and quantization.axis is None:
+        y = op.dequantize(op.node("Gather", stored, rows, axis=axis), quantization)
+    elif quantization and tensor.dtype.kind in "iu" and quantization.axis == axis == 0 and not quantization.block_size:
+        flat = op.reshape(rows, -1)
         parts = (op.node("Gather", part, flat) for part in (stored, quantization.scale, quantization.zero_point))
-        return op.reshape(op.node("DequantizeLinear", *parts, axis=0), op.sizes(rows), op.sizes(stored, 1))
-    return op.node("Gather", op.real(table), rows, axis=axis)
+        y = op.reshape(op.node("DequantizeLinear", *parts, axis=0), op.sizes(rows), op.sizes(stored, 1))
+    else:
+        y = op.node("Gather", op.dequantize(stored, quantization), rows, axis=axis)
+    return y if op.output.dtype == FLOAT32 else op.cast(y, op.output.dtype)
 
 
 @translates("EMBEDDING_LOOKUP")

@@ -86,17 +86,23 @@ def strided_slice(op: Op) -> str:
     single = flagged(options.ShrinkAxisMask()) & sliced
     axes = np.where(np.cumsum(ellipsis) > 0, entries - len(steps), entries)  # from the back, after an ellipsis
     starts, ends, backward = op.integers(1), op.integers(2), (steps < 0) & ~single
-    if options.Offset():
-        ends = op.fold("Add", starts, ends)
     starts = op.fold("Where", flagged(options.BeginMask()), np.where(backward, AFTER_END, 0), starts)
+    x = op.stored(0)
+    if new.any():
+        x = op.node("Unsqueeze", x, axes[new])
+    beyond = backward & ~flagged(options.BeginMask()) & sliced & (isinstance(starts, str) or starts < -1)
+    if options.Offset() or beyond.any():
+        sizes = op.node("Gather", op.sizes(x), np.where(sliced, axes, 0))
+        first = op.node("Where", op.fold("Less", starts, ints(0)), op.node("Add", starts, sizes), starts)
+    if options.Offset():  # the ends count from where the slice really starts
+        ends = op.node("Add", op.node("Min", first, op.node("Sub", sizes, backward.astype(INT64))), ends)
     ends = op.fold("Where", flagged(options.EndMask()), np.where(backward, BEFORE_START, AFTER_END), ends)
+    if beyond.any():  # going backward from before the start gives nothing, where ONNX gives the first element
+        ends = op.node("Where", op.node("And", beyond, op.node("Less", first, ints(0))), ints(0), ends)
     if single.any():
         is_last = op.fold("Equal", starts, ints(-1))
         following = op.fold("Where", is_last, ints(AFTER_END), op.fold("Add", starts, ints(1)))
         ends = op.fold("Where", single, following, ends)
-    x = op.stored(0)
-    if new.any():
-        x = op.node("Unsqueeze", x, axes[new])
     if isinstance(starts, str):  # unlike a slice, this has the same shape wherever a loop's counter points
         for entry in entries[single]:
             x = op.node("Gather", x, op.fold("Gather", starts, ints(entry)), axis=int(axes[entry]))

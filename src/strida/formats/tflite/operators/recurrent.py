@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from circle_schema.v0_10.circle.ActivationFunctionType import ActivationFunctionType as Activation
 
+from strida.formats.tflite.model import Quantization
 from strida.formats.tflite.op import Op, ints
 from strida.formats.tflite.operators.control import close
 from strida.formats.tflite.operators.convolution import dense
 from strida.formats.tflite.operators.movement import AFTER_END
 from strida.formats.tflite.rules import translates
-from strida.ir.dtypes import FLOAT32
+from strida.ir.dtypes import FLOAT32, INT8
 from strida.ir.graph import TensorInfo
 
 # From one step of each sequence and the stored states to the next states, of which the first is also the output.
@@ -22,11 +23,15 @@ Step = Callable[[Op, list[str], list[str]], list[str]]
 
 _ABSENT = -1  # the position of an operand that this operator cannot have
 _INPUT, _FORGET, _CELL, _OUTPUT = range(4)  # TFLite's order of gates
+_HIDDEN = 4  # among an integer LSTM's intermediates, after those of the gates
 _LAYER_NORM_EPSILON = 1e-8
+_GATE_STEP = 2**-12  # of the 16-bit numbers in which an integer LSTM sums a gate's terms
 
 
-def _project(op: Op, x: str, weights: int, bias: int = _ABSENT) -> str:
-    return op.node("Gemm", x, op.weights(weights), op.real(bias) if op.has(bias) else None, transB=1)
+def _project(op: Op, x: str, weights: int, bias: str | None = None) -> str:
+    if op.input(weights).rank == 1 and bias is None:  # the diagonal of a matrix
+        return op.node("Mul", x, op.weights(weights))
+    return op.node("Gemm", x, op.weights(weights), bias, transB=1)
 
 
 def _update(op: Op, position: int, value: str) -> None:
@@ -82,7 +87,7 @@ def _scan(op: Op, step: Step, sequences: list[str], states: Sequence[int], backw
 
 def _input_terms(op: Op, source: int, weights: int, auxiliary: tuple[int, int], bias: int) -> str:
     """What the inputs add to a gate, for all steps at once. `auxiliary` is a second input and its weights."""
-    terms = dense(op, source, weights, op.real(bias) if op.has(bias) else None)
+    terms = dense(op, source, weights, op.bias(bias, op.input(source).quantization, weights))
     if op.has(auxiliary[1]):
         terms = op.node("Add", terms, dense(op, *auxiliary, None))
     return _steps_first(op, op.reshape(terms, op.sizes(op.stored(source), 0, -1), op.size(terms, 1)))
@@ -141,6 +146,7 @@ class _Lstm:
         extras += [self.auxiliary[1] + _FORGET] if self.auxiliary else []
         quantized = any(tensor.quantization for tensor in op.operator.tensors())
         plain = op.has(self.weights) and op.activation == Activation.TANH and op.options.CellClip() <= 0
+        plain = plain and all(op.input(self.recurrent(gate)).rank == 2 for gate in range(4))
         return plain and not quantized and not any(map(op.has, extras))
 
     def as_onnx(self, op: Op) -> str:
@@ -158,28 +164,45 @@ class _Lstm:
             _update(op, position, op.reshape(value, op.sizes(op.stored(position))))
         return op.node("Squeeze", y, ints(1))
 
+    def is_integer(self, op: Op) -> bool:
+        """Whether LiteRT takes its kernel for 8-bit values with 16-bit gates."""
+        return op.input(self.source).dtype == INT8 and len(op.operator.intermediates) == _HIDDEN + 1
+
+    def intermediate(self, op: Op, index: int) -> Quantization | None:
+        return op.operator.intermediates[index].quantization if self.is_integer(op) else None
+
+    def saturated(self, op: Op, x: str, gate: int) -> str:
+        """The integer kernel cuts a gate's sum to 16 bits after each of its terms."""
+        own = self.intermediate(op, gate) if op.has(self.norm(gate)) else None
+        return _clipped(op, x, 2**15 * (float(own.scale) if own else _GATE_STEP)) if self.is_integer(op) else x
+
     def step(self, op: Op, terms: list[str], states: list[str]) -> list[str]:
-        quantizations = [op.input(position).quantization for position in self.states]
-        hidden, cell = map(op.dequantize, states, quantizations)
+        of_output, of_cell = (op.input(position).quantization for position in self.states)
+        hidden, cell = map(op.dequantize, states, (of_output, of_cell))
         from_inputs = dict(zip(self.gates(op), terms, strict=True))
+        activation = Activation.TANH if self.is_integer(op) else op.activation
 
         def gate(index: int, cell: str) -> str:
-            x = op.node("Add", from_inputs[index], _project(op, hidden, self.recurrent(index)))
+            x = self.saturated(op, from_inputs[index], index)
+            x = self.saturated(op, op.node("Add", x, _project(op, hidden, self.recurrent(index))), index)
             if op.has(self.peephole(index)):
-                x = op.node("Add", x, op.node("Mul", cell, op.weights(self.peephole(index))))
+                x = self.saturated(op, op.node("Add", x, op.node("Mul", cell, op.weights(self.peephole(index)))), index)
             if op.has(self.norm(index)):
                 scale, bias = op.real(self.norm(index)), op.real(self.bias(index))
                 x = op.node("LayerNormalization", x, scale, bias, epsilon=_LAYER_NORM_EPSILON)
-            return op.activate(x, op.activation) if index == _CELL else op.node("Sigmoid", x)
+            return op.activate(x, activation) if index == _CELL else op.node("Sigmoid", x)
 
         keep = gate(_FORGET, cell)
         admit = gate(_INPUT, cell) if _INPUT in from_inputs else op.node("Sub", op.number(1), keep)
         cell = op.node("Add", op.node("Mul", keep, cell), op.node("Mul", admit, gate(_CELL, cell)))
-        cell = _clipped(op, cell, op.options.CellClip())
-        output = op.node("Mul", gate(_OUTPUT, cell), op.activate(cell, op.activation))
-        if op.has(self.projection):
-            output = _clipped(op, _project(op, output, self.projection, self.projection + 1), op.options.ProjClip())
-        return list(map(op.quantize, (output, cell), quantizations))
+        cell = op.quantize(_clipped(op, cell, op.options.CellClip()), of_cell)
+        rounded, of_hidden = op.dequantize(cell, of_cell), self.intermediate(op, _HIDDEN)
+        output = op.node("Mul", gate(_OUTPUT, rounded), op.activate(rounded, activation))
+        if not op.has(self.projection):
+            return [op.quantize(output, of_hidden or of_output), cell]
+        output = op.dequantize(op.quantize(output, of_hidden), of_hidden)
+        output = _project(op, output, self.projection, op.bias(self.projection + 1, of_hidden, self.projection))
+        return [op.quantize(_clipped(op, output, op.options.ProjClip()), of_output), cell]
 
 
 def _clipped(op: Op, x: str, limit: float) -> str:
