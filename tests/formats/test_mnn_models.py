@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import strida
-from strida.errors import ModelError, UnsupportedError
+from strida.errors import InputError, ModelError, UnsupportedError
 from strida.formats import mnn, onnx_writer
 from strida.formats.files import ModelFile
 from tests.formats.test_mnn_oracle import (
@@ -79,6 +79,38 @@ def test_batch_and_picture_size_are_open(tmp_path):
     assert graph.inputs[0].shape == ("x_0", 3, "x_2", "x_3")
     assert json.loads(graph.metadata["strida.size_hints"]) == {"x_0": 1, "x_2": 8, "x_3": 8}
     check(path, PICTURE, {"x": normal(3, 3, 5, 11)}, PICTURE)
+
+
+def test_shapes_replace_the_declared_ones(tmp_path):
+    """The converter computes the sizes of the product, and the axis, from the input's."""
+    body = "p = MatMul(x, w)  last = Gather <axis=1> (p, end)  y = Softmax(last)  z = Flatten <axis=2> (p)"
+    path = from_onnx(tmp_path, body, {"x": normal(2, 6, 4)}, {"w": normal(4, 5), "end": -1})
+    shapes = {"x": ["batch", "length", 4]}
+    assert json.loads(read(path, shapes).metadata["strida.size_hints"]) == {"batch": 2, "length": 6}
+    check(path, {"x": normal(3, 9, 4)}, {"x": normal(1, 2, 4)}, shapes=shapes)
+    check(path, {"x": normal(5, 3, 4)}, shapes={"x": [5, 3, 4]})
+    with pytest.raises(InputError, match="2 axes"):
+        strida.load(path, shapes={"x": [3, 4]})
+
+
+def test_a_static_model_keeps_its_shapes(tmp_path):
+    with pytest.raises(InputError, match="saveStaticModel"):
+        strida.load(network(tmp_path, "--saveStaticModel"), shapes={"x": ["batch", 3, 8, 8]})
+
+
+def test_integer_ends_have_their_scales(tmp_path):
+    ops = [
+        op("Int8ToFloat", "x", "real", "QuantizedFloatParam", tensorScale=[0.25], zeroPoint=3),
+        op("FloatToInt8", "real", "codes", "QuantizedFloatParam", tensorScale=[2.0], zeroPoint=-5),
+        op("ConvertTensor", "codes", "y", "TensorConvertInfo", dest="NHWC"),
+        op("FloatToInt8", "real", "z", "QuantizedFloatParam", tensorScale=[2.0, 4.0, 8.0]),
+    ]
+    model = strida.load(from_ops(tmp_path, ops, {"x": np.zeros((1, 3, 2, 2), np.int8)}))
+    assert [(end.scale, end.zero_point) for end in (*model.inputs, *model.outputs)] == [
+        (0.25, 3),
+        (0.5, -5),
+        (None, None),
+    ]
 
 
 def test_quantised_activations(tmp_path):
@@ -165,6 +197,52 @@ def test_while_with_a_condition_graph(tmp_path):
     check(path, {"x": x}, {"x": x * 4})
 
 
+def test_loop_that_fills_a_sequence(tmp_path):
+    body = """
+        empty = SequenceEmpty()
+        full = Loop (trips, yes, empty) <body = step (int64 i, bool going, seq(float) old) => (again, seq(float) new) {
+            again = Identity(going)  factor = Cast <to=1> (i)  row = Mul(x, factor)  new = SequenceInsert(old, row)
+        }>
+        joined = ConcatFromSequence <axis=0> (full)  y = MatMul(joined, w)
+    """
+    runs = [{"x": normal(2, 4), "trips": np.array(trips, np.int32)} for trips in (2, 5)]
+    check(from_onnx(tmp_path, body, runs[0], {"yes": True, "w": normal(4, 3)}), *runs)
+
+
+def test_while_over_tensor_arrays(tmp_path):
+    """TensorFlow's dynamic_rnn: one array is read a row at a time, and another, of no declared shape, is written."""
+
+    def on_array(kind, inputs, outputs):
+        return op(f"TensorArray{kind}", inputs, outputs, "TensorArray", identical_element_shapes=True)
+
+    def inputs(names):
+        return [placeholder(name, ints(0)) for name in names.split()]
+
+    test = [*inputs("seen bound"), op("BinaryOp", "seen bound", "go", "BinaryOp", opType="LESS")]
+    step = [*inputs("i source old"), const("one", ints(1)), op("BinaryOp", "i one", "next", "BinaryOp", opType="ADD")]
+    step += [
+        on_array("Read", "source i source", "row"),
+        op("TanH", "row", "t"),
+        on_array("Write", "old i t old", "new"),
+    ]
+    wiring = {
+        "aliases_inputs": [{"data": names.split()} for names in ("seen i", "bound", "source", "old")],
+        "aliases_updates": [{"data": names.split()} for names in ("next seen", "next i", "new old")],
+        "aliases_outputs": ["new"],
+    }
+    ops = [const("zero", ints(0)), const("size", ints(3)), const("all", ints(0, 1, 2))]
+    ops += [
+        on_array("", "size", "h blank"),
+        on_array("Scatter", "h all x blank", "rows"),
+        on_array("", "size", "k out"),
+    ]
+    ops += [op("While", "zero size rows out", "full", "WhileParam", cond_graph="test", body_graph="step", **wiring)]
+    ops += [on_array("Gather", "k all full", "stack"), op("Permute", "stack", "y", "Permute", dims=[1, 0, 2])]
+    graphs, feeds = [subgraph("test", test, ["go"]), subgraph("step", step, ["next", "new"])], {"x": normal(3, 2, 4)}
+    path = from_ops(tmp_path, ops, feeds, "NHWC", subgraphs=graphs)
+    check(path, feeds, oracle=lambda *_: [{"y": np.tanh(feeds["x"]).transpose(1, 0, 2)}])
+
+
 def test_an_updated_parameter_is_state(tmp_path):
     x = normal(3)
     ops = [
@@ -213,6 +291,7 @@ INVALID = {
         op("Const", "", "y", "Blob", dims=[1], external=[0, 4]) | {"externalPath": "../other.weight"},
         {},
     ),
+    "not a tensor array": (op("TensorArraySize", "x x", "y"), {}),
     "no subgraph": (branch_to("absent"), {}),
     "contains itself": (
         branch_to("s"),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from strida import UnsupportedError
-from tests.formats.test_mnn_oracle import check, const, from_onnx, from_ops, ints, normal, op, read
+from tests.formats.test_mnn_oracle import check, const, from_onnx, from_ops, ints, normal, op, read, source_results
 
 IMAGE, CUBE, MATRIX = normal(2, 6, 9, 8), normal(3, 4, 5), normal(4, 6)
 WHOLE = np.random.default_rng(0).integers(-9, 10, (4, 6)).astype(np.int32)
@@ -60,6 +60,11 @@ CONVERTED = {
         IMAGE,
         {"w": normal(6, 2, 3, 3)},
     ),
+    "deconv 3d": (
+        "y = ConvTranspose <kernel_shape=[3,2,2], strides=[2,1,2], dilations=[1,1,1], pads=[1,0,1,1,0,1]> (x, w)",
+        normal(2, 2, 3, 4, 3),
+        {"w": normal(2, 3, 3, 2, 2)},
+    ),
     "max pool": ("y = MaxPool <kernel_shape=[3,2], strides=[2,2], pads=[1,0,1,0], ceil_mode=1> (x)", IMAGE),
     "average pool": ("y = AveragePool <kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]> (x)", IMAGE),
     "average pool with padding": (
@@ -68,12 +73,18 @@ CONVERTED = {
     ),
     "pool 1d": ("y = MaxPool <kernel_shape=[2], strides=[2], pads=[1,1]> (x)", CUBE),
     "pool 3d": ("y = MaxPool <kernel_shape=[2,2,2], strides=[2,1,2], pads=[0,1,0,0,1,0]> (x)", normal(1, 2, 4, 5, 6)),
+    "average 3d": (
+        "y = AveragePool <kernel_shape=[3,2,3], strides=[1,1,2], pads=[1,1,1,1,1,1]> (x)",
+        normal(1, 2, 4, 5, 6),
+    ),
     "global pools": ("y = GlobalAveragePool(x) z = GlobalMaxPool(x)", IMAGE),
     "resize nearest": resize(f'mode="nearest", nearest_mode="floor", {RULE}="asymmetric"', s=SCALES),
     "resize rounded": resize('mode="nearest"', s=SCALES),
     "resize linear": resize('mode="linear"', n=SIZES),
     "resize corners": resize(f'mode="linear", {RULE}="align_corners"', s=SCALES),
     "resize cubic": resize(f'mode="cubic", {RULE}="asymmetric"', n=SIZES),
+    "resize by a fraction": resize(f'mode="linear", {RULE}="asymmetric"', s=np.float32([1, 1, 1.5, 1.3])),
+    "resize 3d": ('y = Resize <mode="nearest"> (x, "", s)', normal(1, 2, 3, 4, 2), {"s": np.float32([1, 1, 2, 1, 3])}),
     "grid sample": ("y = GridSample(x, g)", IMAGE, {"g": normal(2, 3, 4, 2) / 2}),
     "batch norm": ("y = BatchNormalization(x, s, b, b, s)", IMAGE, {"s": abs(normal(6)), "b": normal(6, seed=1)}),
     "instance norm": ("y = InstanceNormalization(x, s, s)", IMAGE, {"s": normal(6)}),
@@ -151,8 +162,29 @@ def test_converted(name, tmp_path):
     check(*converted(tmp_path, *CONVERTED[name]))
 
 
+# MNN's engine gets these wrong, though the file holds all that is needed.
+AS_IN_THE_SOURCE = {
+    "cubic coefficient": resize('mode="cubic", cubic_coeff_a=-0.5', s=SCALES),
+    "linear resize, channels last": resize('mode="linear"', n=[2, 9, 5, 8]),
+    "resize of a matrix": ('y = Resize <mode="linear"> (x, "", s)', MATRIX, {"s": np.float32([1, 2])}),
+    "batched gather of pairs": ("y = GatherND <batch_dims=1> (x, i)", CUBE, {"i": [[1, 2], [0, -1], [3, 4]]}),
+    "reflected grid": ('y = GridSample <padding_mode="reflection"> (x, g)', IMAGE, {"g": normal(2, 3, 4, 2)}),
+    "dilated depth": (
+        "y = Conv <kernel_shape=[2,2,2], strides=[1,1,1], dilations=[2,1,1], pads=[1,0,1,1,0,1]> (x, w)",
+        normal(1, 2, 5, 4, 4),
+        {"w": normal(3, 2, 2, 2, 2)},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AS_IN_THE_SOURCE)
+def test_as_in_the_source(name, tmp_path):
+    check(*converted(tmp_path, *AS_IN_THE_SOURCE[name]), oracle=source_results)
+
+
 STATIC = ["conv", "deconv", "global pools", "resize nearest", "resize linear", "resize corners", "matmul", "softmax"]
 STATIC += ["reductions", "slice", "split", "gather", "pad", "tile and expand", "depth and space", "instance norm"]
+STATIC += ["resize by a fraction", "resize 3d"]
 
 
 @pytest.mark.parametrize("name", STATIC)
@@ -247,6 +279,9 @@ WRITTEN = {
     "interp by scale": packed(op("Interp", "p", "q", "Interp", widthScale=2, heightScale=3, resizeType=1)),
     "resize": packed(op("Resize", "p", "q", "Resize", xScale=2, yScale=2)),
     "packed reshape": packed(const("s", ints(2, 18, 4, 6)), op("Reshape", "p s", "q", "Reshape", dimType="NHWC")),
+    "packed reshape by listed sizes": packed(op("Reshape", "p", "q", "Reshape", dims=[0, 4, -1, 2], dimType="NHWC")),
+    "interp by a fraction": packed(op("Interp", "p", "q", "Interp", widthScale=1.5, heightScale=1.3, resizeType=2)),
+    "space to depth by channel": [op("SpaceToDepth", "x", "y", "DepthSpaceParam", blockSize=3, mode="CRD")],
     "packed shape": [*pool(), op("Shape", "q", "z")],
     "space to batch": packed(space_batch("SpaceToBatchND", "p", "q")),
     "batch to space": packed(space_batch("SpaceToBatchND", "p", "b"), space_batch("BatchToSpaceND", "b", "q")),

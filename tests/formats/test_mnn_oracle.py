@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import os
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -15,6 +16,8 @@ from MNN import expr, nn
 import strida
 from strida.formats import mnn, onnx_writer
 from strida.formats.files import ModelFile
+
+SEEDS = range(int(os.environ.get("STRIDA_MNN_SEEDS", "1")))  # for each family of random cases
 
 
 def apart(function, *arguments):
@@ -54,6 +57,34 @@ def normal(*shape, seed=0):
 
 def ints(*numbers):
     return np.array(numbers, np.int32)
+
+
+class Dice:
+    """Seeded choices, as the plain Python values that JSON takes."""
+
+    def __init__(self, seed):
+        self._generator = np.random.default_rng(seed)
+
+    def between(self, least, most):
+        return int(self._generator.integers(least, most + 1))
+
+    def several(self, count, least, most):
+        return [self.between(least, most) for _ in range(count)]
+
+    def pick(self, *options):
+        return options[self.between(0, len(options) - 1)]
+
+    def flip(self):
+        return self.pick(False, True)
+
+    def shuffled(self, numbers):
+        return self._generator.permutation(numbers).tolist()
+
+    def normal(self, *shape):
+        return self._generator.standard_normal(shape, np.float32)
+
+    def uniform(self, *shape):
+        return self._generator.random(shape, np.float32)
 
 
 def from_onnx(folder, body, feeds, weights=None, flags=(), opset=17):
@@ -111,8 +142,18 @@ def from_ops(folder, ops, feeds, layout="NCHW", edit=None, **fields):
     return convert(folder / "model.json")
 
 
-def read(path):
-    return mnn.read(ModelFile.open(path))
+def written(ops, feeds, layout="NCHW"):
+    """A random case, which is given a folder and returns the model's path and its inputs."""
+    return lambda folder: (from_ops(folder, ops, feeds, layout), feeds)
+
+
+def converted(body, feeds, weights=None, flags=()):
+    """Like `written`, from ONNX's text syntax."""
+    return lambda folder: (from_onnx(folder, body, feeds, weights, flags), feeds)
+
+
+def read(path, shapes=None):
+    return mnn.read(ModelFile.open(path), shapes)
 
 
 def _run_mnn(path, runs):
@@ -134,19 +175,29 @@ def _run_mnn(path, runs):
     return [run(feeds) for feeds in runs]
 
 
-def onnxruntime_runner(path):
+def onnxruntime_runner(path, shapes=None):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     options.add_session_config_entry("session.x64quantprecision", "1")  # without VNNI, its 8-bit sums can saturate
-    session = onnxruntime.InferenceSession(onnx_writer.to_bytes(read(path)), options)
+    session = onnxruntime.InferenceSession(onnx_writer.to_bytes(read(path, shapes)), options)
     return lambda feeds: dict(zip([x.name for x in session.get_outputs()], session.run(None, feeds), strict=True))
 
 
-def check(path, *runs):
+def mnn_results(path, runs):
+    return apart(_run_mnn, path, runs)
+
+
+def source_results(path, runs):
+    """What the ONNX model gives that `path` was converted from. It is the oracle where MNN's own engine is wrong."""
+    session = onnxruntime.InferenceSession(path.with_suffix(".onnx"))
+    return [dict(zip([x.name for x in session.get_outputs()], session.run(None, run), strict=True)) for run in runs]
+
+
+def check(path, *runs, oracle=mnn_results, shapes=None, also_converted=True):
     """Strida, and onnxruntime on the converted model, must agree with MNN, relative to each output's largest value."""
-    expected = apart(_run_mnn, path, runs)
-    for load in (onnxruntime_runner, lambda path: strida.load(path, threads=1).run):
-        run = load(path)
+    expected = oracle(path, runs)
+    model = strida.load(path, threads=1, shapes=shapes)
+    for run in [model.run, *([onnxruntime_runner(path, shapes)] if also_converted else [])]:
         for feeds, want in zip(runs, expected, strict=True):
             got = run(feeds)
             for name, array in want.items():

@@ -63,7 +63,7 @@ def _read(file: ModelFile, signature: str | None, shapes: Mapping[str, Sequence[
     from strida.formats import mnn
 
     if mnn.recognises(file.data):
-        return mnn.read(file)
+        return mnn.read(file, shapes)
     from strida.formats import onnx_reader
 
     return onnx_reader.read(file)

@@ -1,6 +1,7 @@
 """MNN's .mnn files, translated into ONNX operators."""
 
 import struct
+from collections.abc import Mapping, Sequence
 
 from strida.formats.files import Bytes, ModelFile
 from strida.ir.graph import Graph
@@ -46,7 +47,8 @@ def recognises(data: Bytes) -> bool:
         return False
 
 
-def read(file: ModelFile) -> Graph:
+def read(file: ModelFile, shapes: Mapping[str, Sequence[int | str]] | None = None) -> Graph:
+    """`shapes` replaces those that the file declares, by input name. A name among the sizes leaves one open."""
     from strida.formats.mnn import reader  # it loads onnx, which files of other formats may not need
 
-    return reader.read(file)
+    return reader.read(file, shapes or {})

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from strida.errors import ModelError
 from strida.formats.mnn.emitter import Emitter
-from strida.formats.mnn.inference import Value, common_shape
+from strida.formats.mnn.inference import Value, either
 from strida.formats.mnn.records import Record
 from strida.formats.mnn.registry import Op, operator_name, translates
 from strida.formats.mnn.scope import Scope
@@ -32,12 +31,6 @@ def _aliased_inputs(op: Op) -> dict[str, Value]:
     return {name: value for aliases, value in pairs for name in aliases.data}
 
 
-def _add(g: Emitter, op: str, inputs: Sequence[Value], results: Sequence[Value], **attributes: Any) -> list[Value]:
-    """Adds a node with subgraphs, whose results are like `results`."""
-    names = g.builder.multi(op, len(results), *[x.name for x in inputs], **attributes)
-    return [replace(like, name=name, array=None) for name, like in zip(names, results, strict=True)]
-
-
 @translates("If", params="IfParam")
 def if_(g: Emitter, op: Op) -> list[Value]:
     def branch(into: Emitter, side: int) -> list[Value]:
@@ -53,9 +46,9 @@ def if_(g: Emitter, op: Op) -> list[Value]:
     then, otherwise = g.subgraph("then"), g.subgraph("else")
     firsts = branch(then, 0)
     seconds = [otherwise.cast(b, a.dtype) for a, b in zip(firsts, branch(otherwise, 1), strict=True)]
-    results = [replace(a, shape=common_shape(a.shape, b.shape)) for a, b in zip(firsts, seconds, strict=True)]
+    results = [either(a, b) for a, b in zip(firsts, seconds, strict=True)]
     branches = {"then_branch": then.returning(firsts), "else_branch": otherwise.returning(seconds)}
-    return _add(g, "If", [condition], results, **branches)
+    return g.opaque("If", [condition], results, **branches)
 
 
 @translates("While", params="WhileParam")
@@ -68,9 +61,9 @@ def _settled(initial: list[Value], one_pass: Callable[[list[Value]], list[Value]
     assumed = initial
     while True:
         made = one_pass(assumed)
-        widened = [replace(a, shape=common_shape(a.shape, b.shape)) for a, b in zip(assumed, made, strict=True)]
+        widened = [either(a, b) for a, b in zip(assumed, made, strict=True)]
         if all(a.shape == b.shape for a, b in zip(assumed, widened, strict=True)):
-            return assumed
+            return widened
         assumed = widened
 
 
@@ -109,7 +102,7 @@ def _counted_loop(g: Emitter, op: Op) -> list[Value]:
     finals = _settled(starting, one_pass)
     stacked = [replace(x, shape=None if x.shape is None else (None, *x.shape)) for x in per_step]
     header = [g.cast(g.scalar(limit), INT64), _is_true(g, condition)]
-    results = _add(g, "Loop", header + starting, finals + stacked, **attributes)
+    results = g.opaque("Loop", header + starting, finals + stacked, **attributes)
     changed = dict(zip(changing, results, strict=False))
     return [changed.get(n, x) for n, x in enumerate(initial)] + results[len(changing) :]
 
@@ -138,7 +131,7 @@ def _conditional_loop(g: Emitter, op: Op) -> list[Value]:
     test = g.subgraph("cond")
     verdict = call(test, params.cond_graph, finals).value(int(op.scope.subgraph(params.cond_graph).outputs[0]))
     cond = test.returning([_is_true(test, verdict)])
-    results = _add(g, "While", starting, finals, domain=OWN_DOMAIN, cond=cond, body=attributes["body"])
+    results = g.opaque("While", starting, finals, domain=OWN_DOMAIN, cond=cond, body=attributes["body"])
     # A result goes by the name under which the body makes it, or under which it comes in.
     values |= dict(zip(sources, results, strict=True)) | dict(zip(sources.values(), results, strict=True))
     if unknown := [name for name in params.aliases_outputs if name not in values]:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from strida.errors import ModelError
-from strida.formats.mnn.inference import Type, Value, folded, result_types
+from strida.formats.mnn.inference import TensorArray, Type, Value, folded, result_types
 from strida.formats.mnn.schema import Layout
 from strida.ir.dtypes import BOOL, INT64, Array, DType, onnx_number
 from strida.ir.graph import Graph, TensorInfo
@@ -20,6 +20,18 @@ from strida.ir.graph_builder import GraphBuilder
 Operand = Value | Array | float | list[int] | None
 
 END = 2**31 - 1  # a slice's end that is past any size, and still fits MNN's integers
+
+
+def declared(name: str, x: Value, shape: tuple[int | str, ...] | None = None) -> TensorInfo:
+    return (
+        TensorInfo(name, x.dtype, kind="sequence") if isinstance(x, TensorArray) else TensorInfo(name, x.dtype, shape)
+    )
+
+
+def renamed(like: Value, name: str) -> Value:
+    """A value that is known to have the type, shape and layout of `like`, and nothing more."""
+    value = replace(like, name=name, array=None)
+    return replace(value, blank_length=None) if isinstance(value, TensorArray) else value
 
 
 class Emitter:
@@ -33,13 +45,13 @@ class Emitter:
     def parameter(self, dtype: DType, like: Value | None = None) -> Value:
         """Adds an input to this subgraph: a scalar, or one with the shape and layout of `like`."""
         name = self.builder.names.fresh("parameter")
-        value = Value(name, dtype, like.shape, like.layout) if like else Value(name, dtype, ())
-        self.builder.graph.inputs.append(TensorInfo(name, dtype, None if like else ()))
+        value = renamed(like, name) if like else Value(name, dtype, ())
+        self.builder.graph.inputs.append(declared(name, value, None if like else ()))
         return value
 
     def returning(self, results: Sequence[Value]) -> Graph:
         """Finishes this subgraph. ONNX wants each of its outputs to be made by a node of its own."""
-        self.builder.graph.outputs = [TensorInfo(self.builder.node("Identity", x.name), x.dtype) for x in results]
+        self.builder.graph.outputs = [declared(self.builder.node("Identity", x.name), x) for x in results]
         return self.builder.graph
 
     def constant(self, content: ArrayLike, dtype: DTypeLike | None = None, layout: Layout = Layout.NCHW) -> Value:
@@ -63,7 +75,14 @@ class Emitter:
         names = self.builder.multi(op, count, *[x.name if x else None for x in inputs], **attributes)
         return [Value(name, dtype, shape, layout) for name, (dtype, shape) in zip(names, types, strict=True)]
 
+    def opaque(self, op: str, inputs: Sequence[Value], results: Sequence[Value], **attributes: Any) -> list[Value]:
+        """Adds a node with subgraphs or sequences, whose results the caller knows to be like `results`."""
+        names = self.builder.multi(op, len(results), *[x.name for x in inputs], **attributes)
+        return [renamed(like, name) for name, like in zip(names, results, strict=True)]
+
     def _value(self, operand: Operand, first: Value | None) -> Value | None:
+        if isinstance(operand, TensorArray):
+            raise ModelError("an input is a tensor array, where a tensor is needed")
         if operand is None or isinstance(operand, Value):
             return operand
         if isinstance(operand, np.ndarray):
@@ -96,6 +115,10 @@ class Emitter:
     def indices(self, x: Value) -> Value:
         """`x` in the form in which ONNX takes sizes and axes: a vector of int64."""
         return self.cast(x if x.shape is not None and x.rank == 1 else self.node("Reshape", x, [-1]), INT64)
+
+    def count_to(self, limit: Value) -> Value:
+        """0, 1, ... in the type of `limit`, which has one element."""
+        return self.node("Range", np.array(0, limit.dtype), self.scalar(limit), np.array(1, limit.dtype))
 
     def join(self, *parts: Value | list[int]) -> Value:
         return self.node("Concat", *parts, axis=0)

@@ -33,7 +33,7 @@ def strided_slice(g: Emitter, op: Op) -> Value:
         return _masked_slice(g, op, op.x)
     # An assignment to the slice: slicing the elements' numbers tells where each new value goes.
     shape = g.node("Shape", op.x)
-    numbers = g.node("Range", np.array(0, INT64), g.node("Size", op.x), np.array(1, INT64))
+    numbers = g.count_to(g.node("Size", op.x))
     places = _masked_slice(g, op, g.reshape(numbers, shape))
     updates = g.reshape(g.node("Expand", op.inputs[4], g.node("Shape", places)), [-1])
     return g.reshape(g.node("ScatterND", g.reshape(op.x, [-1]), g.reshape(places, [-1, 1]), updates), shape)
@@ -72,6 +72,14 @@ def _masked_slice(g: Emitter, op: Op, x: Value) -> Value:
     return g.node("Squeeze", x, axes[shrunk].tolist()) if shrunk.any() else x
 
 
+@translates("Crop", params="Crop")
+def crop(g: Emitter, op: Op) -> Value:
+    """Cuts the axes from `axis` on down to the sizes of input 1. A lone offset holds for them all."""
+    axes = list(range(op.x.rank))[op.params.axis :]
+    offsets = np.broadcast_to(op.params.offset.tolist() or 0, len(axes)).tolist()
+    return g.node("Slice", op.x, offsets, g.node("Add", g.node("Shape", op.inputs[1], start=axes[0]), offsets), axes)
+
+
 @translates("Gather", "GatherV2", params="Axis")
 def gather(g: Emitter, op: Op) -> Value:
     x, indices, axis = op.x, op.inputs[1], None if op.params else op.optional(2)
@@ -88,7 +96,12 @@ def gather(g: Emitter, op: Op) -> Value:
 
 @translates("GatherND", params="Axis")
 def gather_nd(g: Emitter, op: Op) -> Value:
-    return g.node("GatherND", op.x, g.cast(op.inputs[1], INT64), batch_dims=op.params.axis)
+    indices, batch_rank = g.cast(op.inputs[1], INT64), op.params.axis
+    if batch_rank:
+        # MNN reads every item from the first one's start, so its converter adds a multiple of the indexed sizes.
+        depth = g.node("Shape", indices, start=-1)
+        indices = g.node("Mod", indices, g.node("Slice", g.node("Shape", op.x, start=batch_rank), [0], depth))
+    return g.node("GatherND", op.x, indices, batch_dims=batch_rank)
 
 
 def _axis_input(op: Op, index: int) -> int:
@@ -128,7 +141,7 @@ def non_zero(g: Emitter, op: Op) -> Value:
 def one_hot(g: Emitter, op: Op) -> Value:
     indices, depth, on, off = op.inputs
     axis = op.params.axis
-    classes = g.node("Range", np.array(0, INT32), g.scalar(g.cast(depth, INT32)), np.array(1, INT32))
+    classes = g.count_to(g.cast(depth, INT32))
     if trailing := -axis - 1 if axis < 0 else indices.rank - axis:
         classes = g.node("Unsqueeze", classes, list(range(1, trailing + 1)))
     hits = g.node("Equal", g.node("Unsqueeze", g.cast(indices, INT32), [axis]), classes)

@@ -6,7 +6,7 @@ A .mnn file stores none of these, and its converter computes axes from ranks at 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -61,11 +61,27 @@ class Value:
         return self.array is not None and self.array.size <= _SMALL
 
 
+@dataclass(frozen=True, eq=False)
+class TensorArray(Value):
+    """A sequence of tensors. Its type and shape are those of the elements that have been written."""
+
+    written: bool = False
+    grows: bool = False  # a write past its end extends it
+    blank_length: Value | None = None  # set until it is first written, or enters a subgraph
+
+
 def common_shape(first: Shape | None, second: Shape | None) -> Shape | None:
     """What is known of a tensor that has either shape."""
     if first is None or second is None or len(first) != len(second):
         return None
     return tuple(a if a == b else None for a, b in zip(first, second, strict=True))
+
+
+def either(first: Value, second: Value) -> Value:
+    """`first`, but with only what is also known of `second`."""
+    if isinstance(first, TensorArray) and isinstance(second, TensorArray) and not (first.written and second.written):
+        return replace(first, shape=(second if second.written else first).shape, written=first.written | second.written)
+    return replace(first, shape=common_shape(first.shape, second.shape))
 
 
 def result_types(op: str, inputs: Sequence[Value | None], count: int, attributes: dict[str, Any]) -> list[Type]:

@@ -1,4 +1,4 @@
-"""Matrix products, reductions, normalisation and attention."""
+"""Matrix products, reductions, normalisation, spectra and attention."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from strida.errors import UnsupportedError
 from strida.formats.mnn.emitter import Emitter
 from strida.formats.mnn.inference import Value
 from strida.formats.mnn.registry import Op, choose, translates
-from strida.formats.mnn.weights import shaped, stored
-from strida.ir.dtypes import BOOL, FLOAT32, is_float
+from strida.formats.mnn.weights import along_channels, shaped, stored
+from strida.ir.dtypes import BOOL, FLOAT32, INT64, is_float
 
 # By ReductionType. ANY and ALL work on zeros and ones, so they are a maximum and a minimum.
 _REDUCTIONS = dict(enumerate(["Sum", "L1", "SumSquare", "Mean", "Max", "Min", "Prod", "Max", "Min"]))
@@ -71,6 +71,43 @@ def layer_norm(g: Emitter, op: Op) -> Value:
     else:
         result = g.node("LayerNormalization", x, factors, bias, axis=-1, epsilon=params.epsilon)
     return result if x is op.x else g.reshape(result, g.node("Shape", op.x))
+
+
+@translates("LRN", params="LRN")
+def local_response(g: Emitter, op: Op) -> Value:
+    params, size = op.params, op.params.localSize
+
+    def across_channels(x: Value) -> Value:
+        return g.node("LRN", x, size=size, alpha=params.alpha, beta=params.beta, bias=params.bias)
+
+    def within_channel(x: Value) -> Value:
+        window = {"kernel_shape": [size] * 2, "pads": [size // 2] * 2 + [(size - 1) // 2] * 2, "count_include_pad": 1}
+        energy = g.node("Mul", g.node("AveragePool", g.node("Mul", x, x), **window), params.alpha)
+        return g.node("Mul", x, g.node("Pow", g.node("Add", energy, params.bias), -params.beta))
+
+    return g.as_image(op.x, within_channel if params.regionType else across_channels)
+
+
+@translates("Normalize", params="Normalize")
+def normalize(g: Emitter, op: Op) -> Value:
+    """Caffe's L2 normalisation, with a learnt factor for each channel."""
+
+    def compute(x: Value) -> Value:
+        energy = g.node("ReduceSumSquare", x, [1, 2, 3] if op.params.acrossSpatial else [1])
+        unit = g.node("Div", x, g.node("Sqrt", g.node("Add", energy, op.params.eps)))
+        return g.node("Mul", unit, along_channels(x, op.params.scale))
+
+    return g.as_image(op.x, compute)
+
+
+@translates("Stft", params="StftParam")
+def short_time_fourier(g: Emitter, op: Op) -> Value:
+    """The inputs are ONNX's, and `abs` stands for its `onesided`."""
+    if len(op.inputs) < 3:
+        raise UnsupportedError("the form of MNN 3.0, which has its step among the parameters, is not supported")
+    signal, step, window = op.inputs[:3]
+    signal = g.node("Unsqueeze", signal, [2]) if signal.rank == 2 else signal
+    return g.node("STFT", signal, g.cast(g.scalar(step), INT64), window, onesided=op.params.abs)
 
 
 @translates("Attention", params="AttentionParam")

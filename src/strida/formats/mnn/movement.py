@@ -12,7 +12,7 @@ from strida.formats.mnn.inference import Value
 from strida.formats.mnn.registry import Op, choose, translates
 from strida.formats.mnn.schema import Layout
 from strida.formats.mnn.weights import blob, shaped
-from strida.ir.dtypes import INT32
+from strida.ir.dtypes import INT32, INT64
 
 _CAFFE, _TORCH = 0, 4  # NetSource
 
@@ -77,6 +77,16 @@ def zeros_like(g: Emitter, op: Op) -> Value:
     return g.node("Expand", np.zeros((), op.x.dtype), g.node("Shape", op.x))
 
 
+@translates("EyeLike")
+def eye_like(g: Emitter, op: Op) -> Value:
+    """Input 1 shifts the diagonal to the right. Any axes before the last two repeat the matrix."""
+    shape = g.node("Shape", op.x)
+    rows, columns = (g.count_to(g.node("Gather", shape, [axis])) for axis in (-2, -1))
+    diagonal = g.node("Add", rows, g.indices(op.inputs[1])) if len(op.inputs) > 1 else rows
+    ones = g.cast(g.node("Equal", g.node("Unsqueeze", diagonal, [1]), columns), op.x.dtype)
+    return replace(g.node("Expand", ones, shape), layout=op.x.layout)
+
+
 @translates("Range")
 def range_(g: Emitter, op: Op) -> Value:
     return g.node("Range", *[g.scalar(g.cast(x, op.x.dtype)) for x in op.inputs])
@@ -108,6 +118,11 @@ def reshape(g: Emitter, op: Op) -> Value:
     x, given = op.x, op.optional(1)
     if x.layout == Layout.NC4HW4 and op.params.dimType == Layout.NHWC:
         x = g.to_layout(x, Layout.NHWC)
+        if given is None:  # the elements go in NHWC order, but the listed sizes stay channels first
+            dims = op.params.dims.tolist()
+            sizes = g.node("Shape", g.node("Reshape", op.x, dims)) if 0 in dims else g.constant(dims, INT64)
+            order = [0, *range(2, len(dims)), 1] if len(dims) > 2 else list(range(len(dims)))
+            return g.to_layout(g.reshape(x, g.node("Gather", sizes, order)), op.x.layout)
     if given and given.layout == Layout.NHWC:  # from TensorFlow, where 0 does not copy a size
         result = g.reshape(x, g.indices(given))
     else:
@@ -207,10 +222,31 @@ def reverse(g: Emitter, op: Op) -> Value:
     return g.node("Slice", op.x, [-1] * len(axes), [-END] * len(axes), axes, [-1] * len(axes))
 
 
+@translates("ReverseSequence", params="ReverseSequenceParam")
+def reverse_sequence(g: Emitter, op: Op) -> Value:
+    """ONNX wants the batch and the time to be the first two axes."""
+    axes = list(range(op.x.rank))
+    leading = [axes[op.params.batchDim], axes[op.params.seqDim]]
+    order = leading + [axis for axis in axes if axis not in leading]
+    result = g.node("ReverseSequence", g.transpose(op.x, order), g.indices(op.inputs[1]), batch_axis=0, time_axis=1)
+    return g.transpose(result, np.argsort(order).tolist())
+
+
 @translates("DepthToSpace", "SpaceToDepth", params="DepthSpaceParam")
 def depth_space(g: Emitter, op: Op) -> Value:
-    mode = choose({0: "DCR", 1: "CRD"}, op.params.mode, "mode") if op.name == "DepthToSpace" else None
-    return g.as_image(op.x, lambda x: g.node(op.name, x, blocksize=op.params.blockSize, mode=mode))
+    mode, block = choose({0: "DCR", 1: "CRD"}, op.params.mode, "mode"), op.params.blockSize
+
+    def to_depth(x: Value) -> Value:
+        result = g.node("SpaceToDepth", x, blocksize=block)
+        if mode == "DCR":  # the only order that ONNX has in this direction
+            return result
+        split = g.reshape(result, g.join(g.node("Shape", x, end=1), [block**2, -1], g.node("Shape", result, start=2)))
+        merged = g.reshape(g.transpose(split, [0, 2, 1, 3, 4]), g.node("Shape", result))
+        return replace(merged, shape=result.shape)
+
+    if op.name == "SpaceToDepth":
+        return g.as_image(op.x, to_depth)
+    return g.as_image(op.x, lambda x: g.node("DepthToSpace", x, blocksize=block, mode=mode))
 
 
 @translates("SpaceToBatchND", "BatchToSpaceND", params="SpaceBatch")

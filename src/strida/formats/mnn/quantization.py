@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from strida.formats.mnn.emitter import Emitter
@@ -10,6 +12,9 @@ from strida.formats.mnn.records import Record
 from strida.formats.mnn.registry import Op, translates
 from strida.formats.mnn.weights import along_channels
 from strida.ir.dtypes import FLOAT32, INT8, UINT8, Array, DType
+from strida.ir.graph import Graph, TensorInfo
+
+_MOVEMENTS = {"Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 
 
 def quantize(g: Emitter, x: Value, scale: float, zero: float, low: float, high: float, dtype: DType = INT8) -> Value:
@@ -39,6 +44,22 @@ def rounded(g: Emitter, x: Value, info: Record) -> Value:
 
 def dequantized_input(g: Emitter, x: Value, info: Record) -> Value:
     return dequantize(g, x, info.scale, info.zero) if x.dtype == INT8 and _applies(info) else rounded(g, x, info)
+
+
+def with_grid(graph: Graph, end: TensorInfo) -> TensorInfo:
+    """An input or output with the scale and zero point of the node that turns it into real numbers, or made it."""
+    if end.dtype not in (INT8, UINT8):
+        return end
+    same_codes = {end.name}
+    for node in graph.nodes if end in graph.inputs else reversed(graph.nodes):
+        ends = {node.inputs[0], node.outputs[0]}
+        if ends & same_codes and node.op in _MOVEMENTS:
+            same_codes |= ends
+        elif ends & same_codes and node.op in ("QuantizeLinear", "DequantizeLinear"):
+            scale, zero_point = (graph.initializers[name].item() for name in node.inputs[1:])
+            # 1 stands in where the file gives no step, or one for each channel.
+            return end if scale == 1 else replace(end, scale=scale, zero_point=zero_point)
+    return end
 
 
 def _zero_points(params: Record) -> Array:

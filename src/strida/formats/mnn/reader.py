@@ -3,14 +3,29 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from strida.errors import ModelError, UnsupportedError
+from strida.errors import InputError, ModelError, UnsupportedError
 from strida.formats.files import ModelFile
-from strida.formats.mnn import control, elementwise, indexing, layers, movement, raster, recurrent, spatial  # noqa: F401
-from strida.formats.mnn.emitter import Emitter
-from strida.formats.mnn.inference import Value
-from strida.formats.mnn.quantization import dequantized_input
+from strida.formats.mnn import (  # noqa: F401
+    control,
+    convolution,
+    detection,
+    elementwise,
+    indexing,
+    layers,
+    movement,
+    pooling,
+    raster,
+    recurrent,
+    regions,
+    resampling,
+    tensor_arrays,
+)
+from strida.formats.mnn.emitter import Emitter, declared
+from strida.formats.mnn.inference import TensorArray, Value
+from strida.formats.mnn.quantization import dequantized_input, with_grid
 from strida.formats.mnn.records import Record
 from strida.formats.mnn.registry import TRANSLATORS, item, operator_name
 from strida.formats.mnn.schema import Layout
@@ -27,7 +42,7 @@ _STATIC_USAGE = 2
 _MOST_PICTURE_CHANNELS = 4
 
 
-def read(file: ModelFile) -> Graph:
+def read(file: ModelFile, shapes: Mapping[str, Sequence[int | str]]) -> Graph:
     net = Record.root("Net", file.data)
     _check_operators(file, net)
     model = Model(file, {graph.name: graph for graph in net.subgraphs}, net.usage == _STATIC_USAGE)
@@ -35,7 +50,7 @@ def read(file: ModelFile) -> Graph:
     g = Emitter(GraphBuilder(names=Names(scope.names)))
     graph = g.builder.graph
     graph.metadata = _metadata(net)
-    sources = _declare_inputs(g, scope)
+    sources = _declare_inputs(g, scope, shapes)
     scope.translate(g)
 
     outputs = _output_indices(net, scope)
@@ -48,6 +63,7 @@ def read(file: ModelFile) -> Graph:
     graph.state = {naming.give(index, value): names[index] for index, value in scope.trainable.items()}
     graph.state = {name: new for name, new in graph.state.items() if name != new}
     naming.apply()
+    graph.inputs, graph.outputs = ([with_grid(graph, info) for info in end] for end in (graph.inputs, graph.outputs))
     return pruned(graph, names.values())  # drops what constant folding has left unread
 
 
@@ -63,7 +79,7 @@ def _metadata(net: Record) -> dict[str, str]:
     return {entry.key: entry.s for entry in Record.root("Extra", nested).attr} if nested else {}
 
 
-def _declare_inputs(g: Emitter, scope: Scope) -> dict[int, Value]:
+def _declare_inputs(g: Emitter, scope: Scope, shapes: Mapping[str, Sequence[int | str]]) -> dict[int, Value]:
     inputs, hints = {}, dict[str, int]()
     for op in scope.ops:
         if operator_name(op) != "Input":
@@ -73,8 +89,13 @@ def _declare_inputs(g: Emitter, scope: Scope) -> dict[int, Value]:
         index, layout, dims = int(op.outputIndexes[0]), Layout(op.main.dformat), op.main.dims.tolist()
         name = item(scope.names, index, "tensor")
         opened = set() if scope.model.is_static else _resizable_axes(dims, layout)
-        hints |= {f"{name}_{axis}": dims[axis] for axis in sorted(opened) if dims[axis] > 0}
         shape = tuple(f"{name}_{axis}" if size <= 0 or axis in opened else size for axis, size in enumerate(dims))
+        # The caller reports a wrong name or rank. An input without sizes may be a scalar, or of unknown rank.
+        if name in shapes and len(dims) in (0, len(shapes[name])):
+            shape = tuple(shapes[name])
+            if scope.model.is_static and list(shape) != dims:
+                raise InputError(f'"{name}" is fixed at {dims}, as the model was converted with --saveStaticModel')
+        hints |= {new: old for new, old in zip(shape, dims, strict=False) if isinstance(new, str) and old > 0}
         value = inputs[index] = Value(g.builder.names.fresh("input"), runtime_dtype(op.main.dtype), shape, layout)
         g.builder.graph.inputs.append(_info(value.name, value))
         scope.values[index] = dequantized_input(g, value, scope.described(index).quantInfo)
@@ -94,7 +115,8 @@ def _resizable_axes(dims: list[int], layout: Layout) -> set[int]:
 def _output_indices(net: Record, scope: Scope) -> list[int]:
     if not net.outputName:
         consumed = {index for op in scope.ops for index in op.inputIndexes.tolist()}
-        return [index for index in sorted(scope.values) if index not in consumed and index not in scope.trainable]
+        consumed |= set(scope.trainable) | {index for index, x in scope.values.items() if isinstance(x, TensorArray)}
+        return sorted(set(scope.values) - consumed)
     indices = {scope.names[index]: index for index in scope.values}
     if missing := [name for name in net.outputName if name not in indices]:
         raise ModelError(f'nothing in {scope.model.file.name} makes its output "{missing[0]}"')
@@ -103,9 +125,9 @@ def _output_indices(net: Record, scope: Scope) -> list[int]:
 
 def _info(name: str, value: Value) -> TensorInfo:
     if value.shape is None:
-        return TensorInfo(name, value.dtype)
+        return declared(name, value)
     shape = tuple(f"{name}_{axis}" if size is None else size for axis, size in enumerate(value.shape))
-    return TensorInfo(name, value.dtype, shape)
+    return declared(name, value, shape)
 
 
 class _Naming:

@@ -62,11 +62,13 @@ DATA_TYPES = numbered("FLOAT=1 DOUBLE INT32 UINT8 INT16 INT8 STRING INT64=9 BOOL
 
 # The table that an operator's `main` holds, by the tag in `main_type`. Those that are never read are left out.
 PARAMETER_TABLES = numbered("""
-    ArgMax=2 Axis=4 BinaryOp=6 Blob CastParam Convolution2D Eltwise=14 ExpandDims Flatten=17 Input=21 Interp LRN LSTM
-    MatMul PackParam=28 Permute Pool=31 PRelu ReductionParam=50 Relu Relu6 Reshape=55 Resize Scale=58 Selu Slice=61
-    SpaceBatch=63 SqueezeParam StridedSliceParam TensorConvertInfo TopKV2=68 UnaryOp=70 RNNParam=72
-    BatchMatMulParam QuantizedFloatParam DepthSpaceParam Extra=78 Pool3D ELU=81 OneHotParam=83 PadParam WhileParam
-    IfParam RandomUniform LayerNorm GridSample=91 LoopParam CumSum=94 AttentionParam=98 ShapeParam=101
+    ArgMax=2 Axis=4 BinaryOp=6 Blob CastParam Convolution2D Crop CropAndResize DetectionOutput=13 Eltwise ExpandDims
+    Flatten=17 Input=21 Interp LRN LSTM MatMul Normalize=27 PackParam Permute Pool=31 PRelu PriorBox Proposal
+    ReductionParam=50 Relu Relu6 Reshape=55 Resize RoiParameters Scale Selu Slice=61 SpaceBatch=63 SqueezeParam
+    StridedSliceParam TensorConvertInfo TopKV2=68 UnaryOp=70 RNNParam=72 BatchMatMulParam QuantizedFloatParam
+    DepthSpaceParam ReverseSequenceParam=77 Extra Pool3D ELU=81 DetectionPostProcessParam OneHotParam PadParam
+    WhileParam IfParam RandomUniform LayerNorm TensorArray GridSample=91 LoopParam CumSum=94 AttentionParam=98
+    StftParam ShapeParam=101
 """)
 
 # Each table's fields in slot order, as name:type=default. `_` is a slot that is never read, and [t] is a vector.
@@ -101,8 +103,14 @@ TABLES = {
     "CastParam": "_ dstT:i4",
     "Convolution2D": "common:Convolution2DCommon weight:[f4] bias:[f4] quanParameter:IDSTQuan"
     " symmetricQuan:QuantizedFloatParam _ external:[i8]",
+    "Crop": "axis:i4=2 offset:[i4]",
+    "CropAndResize": "extrapolationValue:f4 method:i1",
     "CumSum": "exclusive:u1 reverse:u1",
     "DepthSpaceParam": "blockSize:i4 mode:i1",
+    "DetectionOutput": "classCount:i4 nmsThresholdold:f4 _ keepTopK:i4 confidenceThreshold:f4 _ _ _ _"
+    " objectnessScore:f4=0.01",
+    "DetectionPostProcessParam": "maxDetections:i4 maxClassesPerDetection:i4 detectionsPerClass:i4"
+    " nmsScoreThreshold:f4 iouThreshold:f4 numClasses:i4 useRegularNMS:u1 centerSizeEncoding:[f4]",
     "ELU": "alpha:f4",
     "Eltwise": "type:i1 coeff:[f4]",
     "ExpandDims": "_ _ axis:i4",
@@ -112,13 +120,15 @@ TABLES = {
     "IfParam": "then_graph:str else_graph:str aliases_inputs:[StringVec] aliases_outputs:[StringVec]",
     "Input": "dims:[i4] dtype:i4=1 dformat:i1=2",
     "Interp": "widthScale:f4 heightScale:f4 outputWidth:i4 outputHeight:i4 resizeType:i4 alignCorners:u1"
-    " halfPixelCenters:u1 widthOffset:f4 heightOffset:f4 cubicCoeffA:f4=-0.75 ctm:i1",
+    " halfPixelCenters:u1 widthOffset:f4 heightOffset:f4 cubicCoeffA:f4=-0.75 ctm:i1 depthScale:f4 outputDepth:i4"
+    " depthOffset:f4",
     "LRN": "regionType:i4 localSize:i4 alpha:f4 beta:f4 bias:f4=1",
     "LSTM": "outputCount:i4",
     "LayerNorm": "axis:[i4] epsilon:f4 gamma:[f4] beta:[f4] group:i4=1 external:[i8] useRMSNorm:u1",
     "LoopParam": "tensorNumber:i4 outputIndexes:[i4] inputIndexes:[i4] extraTensorInfos:[TensorDescribe]"
     " parallel:u1=1 loopNumber:i4 commands:[RegionCommand] initCommand:[RegionCommand]",
     "MatMul": "_ transposeA:u1 transposeB:u1",
+    "Normalize": "acrossSpatial:i4 _ eps:f4 scale:[f4]",
     "OneHotParam": "_ axis:i4=-1",
     "PRelu": "_ slope:[f4]",
     "PackParam": "_ axis:i4",
@@ -127,6 +137,10 @@ TABLES = {
     "Pool": "padX:i4 padY:i4 isGlobal:u1 kernelX:i4 kernelY:i4 strideX:i4 strideY:i4 type:i1 padType:i1 _"
     " ceilModel:u1=1 pads:[i4] countType:i1",
     "Pool3D": "strides:[i4] kernels:[i4] pads:[i4] type:i1 padType:i1 isGlobal:u1",
+    "PriorBox": "minSizes:[f4] maxSizes:[f4] aspectRatios:[f4] variances:[f4] flip:u1 clip:u1 imageWidth:i4"
+    " imageHeight:i4 stepWidth:i4 stepHeight:i4 offset:f4",
+    "Proposal": "featStride:i4 baseSize:i4 preNmsTopN:i4 afterNmsTopN:i4 nmsThreshold:f4 minSize:i4 ratios:Blob"
+    " scales:Blob",
     "QuantizedFloatParam": "weight:[i1] bias:[i4] scale:[f4] tensorScale:[f4] _ nbits:i4=8 zeroPoint:i1"
     " outputZeroPoint:i1 clampMin:i1=-128 clampMax:i1=127 _ outputDataType:i4=6 floatzeros:[f4]",
     "RNNParam": "numUnits:i4 isBidirectionalRNN:u1 linearBeforeReset:u1 keepAllOutputs:u1",
@@ -136,13 +150,18 @@ TABLES = {
     "Relu6": "minValue:f4 maxValue:f4=6",
     "Reshape": "dims:[i4] dimType:i1",
     "Resize": "xScale:f4 yScale:f4",
+    "ReverseSequenceParam": "batchDim:i4 seqDim:i4",
+    "RoiParameters": "pooledWidth:i4 pooledHeight:i4 spatialScale:f4 samplingRatio:i4=-1 aligned:u1 poolType:i1=1"
+    " outputGrad:u1",
     "Scale": "_ scaleData:[f4] biasData:[f4] external:[i8]",
     "Selu": "scale:f4 alpha:f4",
     "ShapeParam": "hasStart:u1 start:i4 hasEnd:u1 end:i4",
     "Slice": "axis:i4 slicePoints:[i4] sourceType:i1",
     "SpaceBatch": "blockShape:Blob padding:Blob",
     "SqueezeParam": "squeezeDims:[i4]",
+    "StftParam": "_ _ abs:u1=1",
     "StridedSliceParam": "_ _ beginMask:i4 endMask:i4 ellipsisMask:i4 newAxisMask:i4 shrinkAxisMask:i4 fromType:i4",
+    "TensorArray": "dynamic_size:u1 _ element_shape:[i4] T:i4=1 axis:i4 keepdims:u1=1 new_axis:u1",
     "TensorConvertInfo": "_ dest:i1",
     "TopKV2": "_ _ largest:u1=1",
     "UnaryOp": "opType:i4",
