@@ -31,12 +31,16 @@ def table(*cases):
     return pytest.mark.parametrize(("op", "inputs", "options"), cases)
 
 
+def devices_for(number):
+    return DEVICES[number % 2 :: 2] if _ONE_FORM_EACH else DEVICES
+
+
 def check_case(op, inputs, options):
     weights = [place for place, x in enumerate(inputs) if place and x is not None]
     forms = single(op, *inputs, constants=weights, **options), single(op, *inputs, **({"open_sizes": True} | options))
     first = zlib.crc32(forms[0][0])
     for number, form in enumerate(forms, first):
-        check(*form, devices=DEVICES[number % 2 :: 2] if _ONE_FORM_EACH else DEVICES)
+        check(*form, devices=devices_for(number))
 
 
 def check_one_plan(op, firsts, *rest, **options):

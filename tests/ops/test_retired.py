@@ -7,6 +7,7 @@ X = random(2, 3, 6, 7)
 
 @table(
     case("Affine", X, alpha=0.5, beta=-2.0, opset=7),
+    case("Scale", X, scale=-1.5, opset=7),
     case("ScaledTanh", X, alpha=1.7, beta=0.6, opset=7),
     case("ParametricSoftplus", X, alpha=0.2, beta=5.0, opset=7),
     case("ImageScaler", X, scale=0.25, bias=[1.0, -2.0, 3.0], opset=7),

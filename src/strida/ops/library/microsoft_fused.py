@@ -8,11 +8,13 @@ from strida.errors import ModelError, UnsupportedError
 from strida.ir import build
 from strida.ir.dtypes import FLOAT32, INT32
 from strida.ir.graph import Node
-from strida.ir.tensor import Tensor
+from strida.ir.sizes import product
+from strida.ir.tensor import Tensor, apply
 from strida.ops.library.attention import rows_at
 from strida.ops.library.convolution import WINDOW_ATTRIBUTES, conv
-from strida.ops.library.elementwise import gelu, swish
+from strida.ops.library.elementwise import gelu, softplus, swish
 from strida.ops.library.linear import gemm
+from strida.ops.library.microsoft_diffusion import halves
 from strida.ops.library.normalization import layer_normalization, rms_factor, rms_normalization
 from strida.ops.registry import MICROSOFT, lowering_of, operator
 
@@ -56,6 +58,65 @@ def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
     return swish(x, alpha=alpha)
 
 
+@operator("ScaledSiLU", domain=MICROSOFT, widen=True)
+def scaled_silu(x: Tensor, scale: Tensor | None = None, *, alpha: float = 1.0) -> Tensor:
+    return swish(x * (alpha if scale is None else scale.reshape(())))
+
+
+@operator("SwiGLU", domain=MICROSOFT, widen=True, ignored=["round_activation"])
+def clamped_swiglu(
+    gate: Tensor,
+    up: Tensor | None = None,
+    *,
+    activation_alpha: float = 1.0,
+    activation_beta: float = 0.0,
+    limit: float = 0.0,
+) -> Tensor:
+    if up is None:
+        gate, up = halves(gate)
+    if limit > 0:
+        gate, up = apply("min", gate, limit), build.clip(up, -limit, limit)
+    return swish(gate, alpha=activation_alpha) * (up + activation_beta)
+
+
+@operator("LinearAttentionGate", domain=MICROSOFT, widen=True)
+def linear_attention_gate(a: Tensor, bias: Tensor, scale: Tensor, b: Tensor | None = None) -> tuple[Tensor, ...]:
+    decay = softplus(a + bias) * scale
+    return (decay,) if b is None else (decay, apply("sigmoid", b))
+
+
+@operator("GatedAdd", domain=MICROSOFT, widen=True)
+def gated_add(x: Tensor, y: Tensor, gate: Tensor, projection: Tensor | None = None) -> Tensor:
+    return x + y * (gate if projection is None else apply("sigmoid", build.matmul(gate, projection)))
+
+
+@operator("GatedRMSNorm", domain=MICROSOFT, widen=True)
+def gated_rms_norm(
+    x: Tensor, scale: Tensor, gate: Tensor, *, activation: str = "silu", epsilon: float = 1e-5
+) -> Tensor:
+    """Each run of as many elements as there are scales is normalised by itself."""
+    if activation not in ("silu", "swish", "sigmoid"):
+        raise ModelError(f'the activation must be silu, swish or sigmoid, not "{activation}"')
+    heads = x.reshape((*x.shape[:-1], x.shape[-1] // scale.size, scale.size))
+    y = rms_normalization(heads, scale, epsilon=epsilon).reshape(x.shape)
+    return y * (apply("sigmoid", gate) if activation == "sigmoid" else swish(gate))
+
+
+@operator("BiasSoftmax", domain=MICROSOFT, widen=True)
+def bias_softmax(x: Tensor, bias: Tensor, *, is_inner_broadcast: int, axis: int = 1) -> Tensor:
+    """A row is all the axes from `axis` on. Either neighbouring rows share a row of the bias, or its rows repeat."""
+    length = product(x.shape[x.axis(axis) :])
+    rows, copies = bias.reshape((bias.size // length, length)), x.size // bias.size
+    rows = rows.unsqueeze(1 if is_inner_broadcast else 0)
+    shape = (rows.shape[0], copies, length) if is_inner_broadcast else (copies, rows.shape[1], length)
+    return build.softmax(x.reshape(shape) + rows, -1).reshape(x.shape)
+
+
+@operator("GemmFastGelu", domain=MICROSOFT, widen=True)
+def gemm_fast_gelu(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    return fast_gelu(build.matmul(x, w), bias)
+
+
 @operator("FusedMatMul", "TransposeMatMul", domain=MICROSOFT, widen=True)
 def fused_matmul(
     a: Tensor,
@@ -94,7 +155,7 @@ def fused_gemm(
     return _activated(y, activation, {name: value for name, value in given.items() if value is not None})
 
 
-@operator("FusedConv", domain=MICROSOFT, widen=True, ignored=WINDOW_ATTRIBUTES)
+@operator("FusedConv", "NhwcFusedConv", domain=MICROSOFT, widen=True, ignored=WINDOW_ATTRIBUTES)
 def fused_conv(
     x: Tensor,
     w: Tensor,
@@ -107,7 +168,9 @@ def fused_conv(
     node: Node,
 ) -> Tensor:
     attributes = dict(zip(_ACTIVATIONS.get(activation, ()), activation_params, strict=False))
-    return _activated(_sum(conv(x, w, bias, group=group, node=node), residual), activation, attributes)
+    channels = -1 if node.op == "NhwcFusedConv" else 1
+    y = conv(x.move_axis(channels, 1), w, bias, group=group, node=node).move_axis(1, channels)
+    return _activated(_sum(y, residual), activation, attributes)
 
 
 @operator("SimplifiedLayerNormalization", ignored=["stash_type"])  # onnxruntime puts it in the standard domain

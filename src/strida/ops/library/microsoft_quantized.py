@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -245,6 +245,11 @@ def qlinear_average_pool(
         return average_pool(real, count_include_pad=count_include_pad, node=node)
 
     return _through_floats(pool, x, *parameters, channels_last=channels_last)
+
+
+@operator("QLinearReduceMean", domain=MICROSOFT)
+def qlinear_reduce_mean(x: Tensor, *parameters: Tensor | None, axes: Sequence[int], keepdims: int) -> Tensor:
+    return _through_floats(lambda real: build.mean(real, axes, bool(keepdims)), x, *parameters)
 
 
 @operator("NhwcMaxPool", domain=MICROSOFT, ignored=WINDOW_ATTRIBUTES)

@@ -20,6 +20,11 @@ def affine(x: Tensor, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
     return x * alpha + beta
 
 
+@operator("Scale", widen=True)
+def scaled(x: Tensor, *, scale: float = 1.0) -> Tensor:
+    return x * scale
+
+
 @operator("ScaledTanh", widen=True)
 def scaled_tanh(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
     return apply("tanh", x * beta) * alpha

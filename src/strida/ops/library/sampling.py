@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from strida.errors import ModelError
 from strida.ir import build, guards
-from strida.ir.dtypes import INT64, is_float
+from strida.ir.dtypes import BOOL, INT64, is_float
 from strida.ir.graph import Node
 from strida.ir.sizes import Size, product
 from strida.ir.tensor import Tensor, apply
@@ -18,7 +18,7 @@ from strida.ops.library.convolution import WINDOW_ATTRIBUTES, per_channel, slide
 from strida.ops.library.indexing import checked_from_front
 from strida.ops.library.resize import cubic_weight, index_within
 from strida.ops.library.shapes import along, known_shape
-from strida.ops.registry import operator
+from strida.ops.registry import MICROSOFT, operator
 
 _ENDLESS = float("inf")
 
@@ -150,6 +150,32 @@ def roi_align(
     peaks = functools.reduce(functools.partial(apply, "max"), _corners(image, taps, owners))
     counted = (used[0] & used[1]) | (counts[0] * counts[1]).eq(0)
     return build.reduce("max", build.where(counted, peaks, -_ENDLESS), [4, 5], keep=False)
+
+
+@operator("CropAndResize", domain=MICROSOFT, widen=True)
+def crop_and_resize(
+    x: Tensor,
+    boxes: Tensor,
+    batch_indices: Tensor,
+    crop_size: Tensor,
+    *,
+    extrapolation_value: float = 0.0,
+    mode: str = "bilinear",
+) -> Tensor:
+    """A box is (top, left, bottom, right), from 0 at the centre of the first pixel to 1 at that of the last."""
+    image, indices = _box_images(x, boxes, 4, batch_indices)
+    taps, inside = {}, build.full((), 1, BOOL)
+    for axis, count in zip((2, 3), known_shape(crop_size), strict=True):
+        last, steps = x.shape[axis] - 1, along(build.arange(count), [axis], 6)
+        start, end = (along(boxes.select(1, column), [0], 6) * last for column in (axis - 2, axis))
+        if guards.less(1, count):  # the last sample is exact, or rounding could push it off the image
+            place = build.where(steps.eq(count - 1), end, start + steps.cast(x.dtype) * ((end - start) / (count - 1)))
+        else:
+            place = ((start + end) * 0.5).slice(axis, 0, count)
+        inside = inside & (place >= 0) & (place <= last)
+        taps[axis] = _taps(apply("floor", place + 0.5) if mode == "nearest" else place, last + 1, mode, "border")
+    y = build.where(inside, _sample(image, taps, indices), extrapolation_value)
+    return y.reshape(y.shape[:4])
 
 
 @operator("MaxRoiPool", widen=True)
