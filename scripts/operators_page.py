@@ -6,14 +6,23 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from onnx import defs
+from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 from strida.formats import tflite
+from strida.formats.mnn import schema as mnn_schema
 from strida.formats.mnn.reader import SUPPORTED_OPERATORS
+from strida.formats.tflite.schema import enum_names
 from strida.ir.graph import OWN_DOMAIN, Node
 from strida.ops.functions import is_supported
 from strida.ops.registry import tables
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+
+LAYOUT_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")  # what onnxruntime has of them depends on the machine
+LAYOUT_NOTE = (
+    f"All of {' and '.join(LAYOUT_DOMAINS)} is missing. onnxruntime writes these domains only when it optimises a "
+    "model for one machine, so load the original."
+)
 
 INTRODUCTION = """\
 # Operators
@@ -27,6 +36,7 @@ in [tests/onnx_node_failures.txt](../tests/onnx_node_failures.txt), with the rea
   sequences or another case that its compiled form does not cover.
 - **Expanded** operators are replaced by the function that ONNX defines them as, and that is compiled.
 - **Host steps** run in NumPy, between two stretches of native code. `model.last_run.host_steps` counts them.
+- **Missing** ones are all the others in ONNX's, onnxruntime's, TFLite's, Circle's and MNN's own lists.
 """
 
 
@@ -41,6 +51,7 @@ def onnx_sections() -> list[str]:
     kinds = ("Compiled", "Expanded", "Host steps", "Missing")
     domains: dict[str, dict[str, list[str]]] = defaultdict(lambda: {kind: [] for kind in kinds})
     versions = {(schema.domain, schema.name): schema.since_version for schema in defs.get_all_schemas()}
+    versions = {(schema.domain, schema.name): schema.since_version for schema in get_all_operator_schema()} | versions
     for key in {*lowerings, *host_steps, *versions}:
         domain, name = key
         if key in lowerings:
@@ -51,20 +62,44 @@ def onnx_sections() -> list[str]:
             expands = is_supported(Node(name, [], [], domain=domain, opset=versions[key]))
             domains[domain]["Expanded" if expands else "Missing"].append(name)
     parts = []
-    for domain in sorted(domains.keys() - {OWN_DOMAIN}):
-        parts.append(f"## ONNX{f', domain {domain}' if domain else ''}\n")
+    for domain in sorted(domains.keys() - {OWN_DOMAIN, *LAYOUT_DOMAINS}):
+        parts.append(f"## ONNX, domain {domain or 'ai.onnx'}\n")
         parts += [text for kind in kinds for text in listing(kind, domains[domain][kind])]
+    parts.append(textwrap.fill(LAYOUT_NOTE, 120) + "\n")
     return parts
+
+
+def members(prefix: str, names: Iterable[str]) -> set[str]:
+    return {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
+
+
+def tflite_section() -> list[str]:
+    """Circle's schema has all of TFLite's builtins, and gives its own negative numbers."""
+    builtins, known = enum_names("BuiltinOperator"), set(tflite.OPERATORS)
+    circle = {name for number, name in builtins.items() if number < 0}
+    plain = set(builtins.values()) - circle - {"CUSTOM", "DELEGATE", "PLACEHOLDER_FOR_GREATER_OP_CODES"}
+    return [
+        *listing("Builtins", plain & known),
+        *listing("Missing builtins", (name for name in plain - known if not name.startswith("STABLEHLO_"))),
+        *listing("Missing builtins, after STABLEHLO_", members("STABLEHLO_", plain - known)),
+        *listing("Circle's own", circle & known),
+        *listing("Missing of Circle's own", circle - known),
+        *listing("Custom", (name for name in known - plain - circle if not name.startswith("Flex"))),
+        *listing("Flex", members("Flex", known)),
+        "All other custom and Flex operators are missing.\n",
+    ]
 
 
 def mnn_section() -> list[str]:
     """A type that stands for many operations, such as UnaryOp, gets a list of its own."""
-    families = ("BinaryOp", "UnaryOp")
-    parts = listing("Translated", (name for name in SUPPORTED_OPERATORS if name.partition(".")[0] not in families))
-    for family in families:
-        prefix = f"{family}."
-        parts += listing(family, (name.removeprefix(prefix) for name in SUPPORTED_OPERATORS if name.startswith(prefix)))
-    return parts
+    families = {"BinaryOp": mnn_schema.BINARY_OPERATIONS, "UnaryOp": mnn_schema.UNARY_OPERATIONS}
+    types = {name: name.partition(".")[0] for name in SUPPORTED_OPERATORS}
+    parts = listing("Translated", (name for name, kind in types.items() if kind not in families))
+    missing = set(mnn_schema.OP_TYPES.values()) - set(types.values())
+    for family, operations in families.items():
+        parts += listing(family, members(f"{family}.", SUPPORTED_OPERATORS))
+        missing |= {f"{family}.{name}" for name in operations.values()} - SUPPORTED_OPERATORS
+    return parts + listing("Missing", missing)
 
 
 def page() -> str:
@@ -73,7 +108,7 @@ def page() -> str:
             INTRODUCTION,
             *onnx_sections(),
             "## TFLite and Circle\n\nEach is translated into ONNX operators; see [TFLite and Circle](tflite.md).\n",
-            *listing("Translated", tflite.OPERATORS),
+            *tflite_section(),
             "## MNN\n\nEach is translated into ONNX operators; see [MNN](mnn.md).\n",
             *mnn_section(),
         ]
