@@ -18,7 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 LIST_KERNELS = """
 import json, sys, strida
-from strida.tools import plan_of
+from strida.tools.inspection import plan_of
 steps = plan_of(strida.load(sys.argv[1], device=sys.argv[2]))
 json.dump([(step.kernel, step.source) for step in steps], sys.stdout)
 """

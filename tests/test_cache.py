@@ -134,3 +134,38 @@ def test_every_plan_of_a_model_with_data_dependent_sizes_is_kept():
     model = strida.load(data)
     model._compiled.backend.compile = None
     assert model(x).tolist() == [[1, 3, 4]]
+
+
+def test_pages_that_change_places_count_as_damage(folder):
+    data, x = parse("g (float[n,256] x) => (float[n,256] y) { y = MatMul(x, w) }", w=random(256, 256)), random(4, 256)
+    want = strida.load(data)(x)
+    (path,) = folder.glob("*/*.blocks")
+    pages = np.frombuffer(path.read_bytes(), np.uint8).copy()
+    pages[65536:73728] = np.roll(pages[65536:73728], 4096)
+    path.unlink()
+    path.write_bytes(pages)
+    assert_same(strida.load(data)(x), want, 0, 0)
+
+
+def test_weights_overwritten_after_loading_do_not_reach_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("strida.formats.files._LARGEST_READ", 0)
+    for name in ("live", "pristine"):
+        (tmp_path / name).mkdir()
+        want = save(tmp_path / name / "m.onnx", save_as_external_data=True, location="w.bin")
+    live = strida.load(tmp_path / "live/m.onnx")
+    with (tmp_path / "live/w.bin").open("r+b") as file:
+        file.write(random(32, 40, seed=1).tobytes())
+    with pytest.raises(strida.StridaError, match="overwritten"):
+        live(X)
+    assert_same(strida.load(tmp_path / "pristine/m.onnx")(X), want)
+
+
+def test_what_a_killed_writer_left_is_removed(tmp_path, folder):
+    save(tmp_path / "m.onnx")
+    model = strida.load(tmp_path / "m.onnx")
+    (entry,) = (path.parent for path in folder.glob("*/interface"))
+    for name in ("old.tmp", "new.tmp"):
+        (entry / name).touch()
+    os.utime(entry / "old.tmp", (0, 0))
+    model(X)
+    assert [path.name for path in entry.glob("*.tmp")] == ["new.tmp"]

@@ -122,3 +122,32 @@ model(-weights)
 threading.Thread(target=model, args=(weights,), daemon=True).start()
 time.sleep(0.1)
 """)
+
+
+def test_compiling_works_once_the_main_thread_has_ended():
+    run("""
+import atexit
+def serve(width):
+    if not np.allclose(network(width)(ones()), 1 / width):
+        os._exit(1)
+    done.append(width)
+done = []
+atexit.register(lambda: os._exit(done != [5, 6]))
+atexit.register(serve, 6)
+threading.Thread(target=lambda: (threading.main_thread().join(), serve(5))).start()
+""")
+
+
+def test_a_fork_while_another_thread_folds_weights_does_not_hang():
+    run("""
+import signal, warnings
+warnings.simplefilter("ignore", DeprecationWarning)
+signal.alarm(100)
+weights = E.const(np.ones((400, 400), np.float32))
+thread = threading.Thread(target=lambda: [(weights @ weights).numpy() for _ in range(40)])
+thread.start()
+while thread.is_alive():
+    if (child := os.fork()) == 0:
+        os._exit(0)
+    os.waitpid(child, 0)
+""")

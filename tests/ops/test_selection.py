@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import strida
 from tests.support import check, random, single
 
 
@@ -36,3 +37,13 @@ def test_suppression_keeps_its_plans_as_the_counts_change():
 def test_unique(ordered, axis, text):
     x = random(9, 2, dtype=np.int64) % 2
     check(*single("Unique", x.astype(str).astype(object) if text else x, outputs=4, sorted=ordered, **axis))
+
+
+def test_suppression_within_one_class_can_be_stopped():
+    corners = np.random.default_rng(0).random((1, 1_000_000, 2), np.float32) * 1e6
+    boxes, scores = np.concatenate([corners, corners + 1], 2), corners[None, :, :, 0]
+    data, feeds = single("NonMaxSuppression", boxes, scores, [10**6], np.float32([0.5]), open_sizes=True)
+    model = strida.load(data)
+    model.run(feeds | {"in0": boxes[:, :9], "in1": scores[..., :9], "in2": [9]})
+    with pytest.raises(strida.Stopped):  # it would take minutes
+        model.run(feeds, timeout=0.2)

@@ -42,7 +42,10 @@ def read(
     except MemoryError as error:
         raise LimitError(f"{file.name} declares more data than fits in memory; it may be damaged") from error
     except Exception as error:  # wrong offsets and sizes make struct, NumPy and zipfile raise errors of every kind
-        raise ModelError(f"{file.name} is truncated or damaged ({type(error).__name__}: {error})") from error
+        raise ModelError(
+            f"{file.name} cannot be read ({type(error).__name__}: {error}). It is truncated or damaged, or else, "
+            "if other programs open it, this is a bug in Strida"
+        ) from error
 
 
 def _read(file: ModelFile, signature: str | None, shapes: Mapping[str, Sequence[int | str]] | None) -> Graph:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import mmap
 import os
+import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -16,6 +18,7 @@ Bytes = bytes | mmap.mmap
 
 _LARGEST_READ = 32 << 20  # larger files are mapped, so they must not be overwritten in place while a model uses them
 _CHUNK = 4 << 20
+_COARSEST_CLOCK = 2  # seconds; two writes within one tick of a file system's clock leave the same time
 
 
 def digest_of(data: Bytes) -> str:
@@ -28,11 +31,27 @@ def digest_of(data: Bytes) -> str:
     return digest.hexdigest()
 
 
+class _MappedFile(mmap.mmap):
+    """Its content follows the file's, so it remembers when that was last written."""
+
+    def __new__(cls, descriptor: int) -> _MappedFile:
+        return super().__new__(cls, descriptor, 0, access=mmap.ACCESS_READ)
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = os.dup(descriptor)
+        weakref.finalize(self, os.close, self.descriptor)
+        written = os.fstat(descriptor).st_ctime
+        self.written = written if time.time() - written > _COARSEST_CLOCK else None
+
+    def may_have_changed(self) -> bool:
+        return os.fstat(self.descriptor).st_ctime != self.written
+
+
 def _mapped(path: Path) -> Bytes:
     try:
         with path.open("rb") as file:
             small = os.fstat(file.fileno()).st_size <= _LARGEST_READ
-            return file.read() if small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            return file.read() if small else _MappedFile(file.fileno())
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
 
@@ -59,6 +78,9 @@ class ModelFile:
     @property
     def name(self) -> str:
         return str(self.path or "the model")
+
+    def may_have_changed(self) -> bool:
+        return any(isinstance(x, _MappedFile) and x.may_have_changed() for x in (self.data, *self.neighbours.values()))
 
     def neighbour(self, location: str) -> Bytes:
         """The content of a file that the model names, which must lie in or below the model's folder."""

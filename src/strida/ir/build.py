@@ -10,7 +10,7 @@ from strida.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType, highest, is_flo
 from strida.ir.guards import equal, less, static
 from strida.ir.primitives import Combine, Conv, MatMul, Pool, Raster, Reduce, Scan, Scatter, Slot, Sort, Window
 from strida.ir.regions import Region, compose
-from strida.ir.sizes import Size, product, total
+from strida.ir.sizes import Size, product, running_totals, total
 from strida.ir.tensor import (
     IOTA,
     Map,
@@ -21,6 +21,7 @@ from strida.ir.tensor import (
     broadcast_shape,
     compact_map,
     empty,
+    move_unrounded,
     preferred_order,
     raw_map,
     restored,
@@ -144,7 +145,8 @@ def assemble(shape: Sequence[Size], parts: Sequence[tuple[Tensor, Sequence[Size]
         )
         for source, (_, corner) in zip(sources, parts, strict=True)
     )
-    return restored(Raster(dtype, stored_shape, sources, targets).tensor, order)
+    move_unrounded(raster := Raster(dtype, stored_shape, sources, targets))
+    return restored(raster.tensor, order)
 
 
 def concat(tensors: Sequence[Tensor], axis: int) -> Tensor:
@@ -153,17 +155,12 @@ def concat(tensors: Sequence[Tensor], axis: int) -> Tensor:
     # Exporters pass an empty tensor of any shape for "nothing yet".
     present = [x for x in tensors if x.rank == len(shape) and not equal(x.shape[axis], 0)] or tensors[:1]
     shape = list(present[0].shape)
-    parts: list[tuple[Tensor, Sequence[Size]]] = []
-    start: Size = 0
-    for x in present:
-        if not all(i == axis or equal(a, b) for i, (a, b) in enumerate(zip(x.shape, shape, strict=True))):
-            break
-        parts.append((x, [start if i == axis else 0 for i in range(len(shape))]))
-        start = start + x.shape[axis]
-    if len(parts) < len(present) or any(x.rank != len(shape) and not x.is_empty for x in tensors):
+    fits = all(i == axis or equal(a, b) for x in present for i, (a, b) in enumerate(zip(x.shape, shape, strict=True)))
+    if not fits or any(x.rank != len(shape) and not x.is_empty for x in tensors):
         raise ModelError(f"cannot join {', '.join(str(list(x.shape)) for x in tensors)} along axis {axis}")
-    shape[axis] = start
-    return assemble(shape, parts)
+    *starts, shape[axis] = running_totals([x.shape[axis] for x in present])
+    corners = ([start if i == axis else 0 for i in range(len(shape))] for start in starts)
+    return assemble(shape, list(zip(present, corners, strict=True)))
 
 
 def pad(x: Tensor, before: Sequence[Size], after: Sequence[Size], value: Operand = 0) -> Tensor:

@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -17,6 +20,19 @@ from typing import Literal, TypeAlias
 _remembered = functools.lru_cache(maxsize=1 << 14, typed=True)
 _LONGEST_TEXT = 120
 _FEW_RIVALS = 3  # trying all pairs in a maximum would take longer than evaluating them
+_FEW_TERMS = 16
+
+_shown_as_numbers = ContextVar("shown_as_numbers", default=False)
+
+
+@contextmanager
+def shown_as_numbers() -> Iterator[None]:
+    """Messages that are written in here give each size's value in this call. `str` still gives its formula."""
+    token = _shown_as_numbers.set(True)
+    try:
+        yield
+    finally:
+        _shown_as_numbers.reset(token)
 
 
 @dataclass(frozen=True)
@@ -59,6 +75,12 @@ class Sym:
         raise TypeError(f"the truth of the size {self} depends on the call; ask strida.ir.guards")
 
     def __repr__(self) -> str:
+        return str(self.hint if _shown_as_numbers.get() else self)
+
+    def __format__(self, spec: str) -> str:
+        return format(repr(self), spec)
+
+    def __str__(self) -> str:
         parts = [
             "*".join(([str(factor)] if factor != 1 or not atoms else []) + [atom.text for atom in atoms])
             for atoms, factor in sorted(self.terms.items(), reverse=True)
@@ -130,6 +152,19 @@ def total(sizes: Iterable[Size]) -> Size:
     for size in sizes:
         result = result + size
     return result
+
+
+def running_totals(sizes: Sequence[Size]) -> list[Size]:
+    """0 and the sum up to each size. Long sums are sealed in atoms, or n open sizes would make n * n terms."""
+    if len(set(sizes)) <= _FEW_TERMS or all(isinstance(size, int) for size in sizes):
+        return list(itertools.accumulate(sizes, initial=0))
+    groups = [running_totals(sizes[first : first + _FEW_TERMS]) for first in range(0, len(sizes), _FEW_TERMS)]
+    *starts, end = running_totals([_sealed(group[-1]) for group in groups])
+    return [*(start + within for start, group in zip(starts, groups, strict=True) for within in group[:-1]), end]
+
+
+def _sealed(size: Size) -> Size:
+    return size if isinstance(size, int) else _function("max", f"({size!s})", size.hint, (size,))
 
 
 def ceil_div(a: Size, b: Size) -> Size:
@@ -277,4 +312,4 @@ def _floor(a: Size, b: Size) -> Size:
             case [((Atom(kind="floor", args=(inner, int(p))),), 1)] if p > 0:
                 return whole + _floor(inner + terms_of(a).get((), 0) * p, p * b)
     value = hint(a) // hint(b) if hint(b) else 0
-    return whole + _function("floor", f"floor(({a})/({b}))", value, (a, b))
+    return whole + _function("floor", f"floor(({a!s})/({b!s}))", value, (a, b))

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
@@ -60,6 +60,22 @@ def placed(**changes: Scope | str | None) -> Iterator[None]:
         yield
     finally:
         _place.reset(token)
+
+
+_unrounded: ContextVar[dict[Buffer, Buffer] | None] = ContextVar("unrounded", default=None)
+
+
+@contextmanager
+def keeping_float32() -> Iterator[None]:
+    """Halves that are computed in here keep a float32 twin, which arithmetic reads in their place.
+
+    So a value is rounded only where it is stored, or where `Tensor.rounded` says so.
+    """
+    token = _unrounded.set({})
+    try:
+        yield
+    finally:
+        _unrounded.reset(token)
 
 
 @dataclass(eq=False, repr=False)
@@ -236,7 +252,25 @@ class Tensor:
 
     def cast(self, dtype: DTypeLike) -> Tensor:
         """Floats truncate to integers, and integers wrap. Narrow types go through the Cast operator instead."""
-        return self if self.dtype == dtype else compact_map("cast", np.dtype(dtype), [self])
+        if self.dtype == dtype:
+            return self
+        if (twins := _unrounded.get()) is None:
+            return compact_map("cast", np.dtype(dtype), [self])
+        if self.buffer in twins:
+            return Tensor(twins[self.buffer], self.region).cast(dtype)
+        result = compact_map("cast", np.dtype(dtype), [self])
+        if is_half(result.dtype) and self.dtype == FLOAT32 and result.buffer.operands:
+            (source,) = result.buffer.operands
+            is_whole = source.region.is_whole(source.buffer.size)
+            twins[result.buffer] = source.buffer if is_whole else source.copy().buffer
+        return result
+
+    def rounded(self, dtype: DTypeLike) -> Tensor:
+        """`cast`, where it is the model that asks for it."""
+        result = self.cast(dtype)
+        if result.buffer not in (_unrounded.get() or ()):
+            return result
+        return compact_map("cast", result.dtype, [result.widen()])
 
     def bitcast(self, dtype: DTypeLike) -> Tensor:
         """The same bits as another type of the same width."""
@@ -325,7 +359,7 @@ def constant(value: ArrayLike, dtype: DTypeLike | None = None, identity: str = "
 
 def empty(shape: Sequence[Size], dtype: DType) -> Tensor:
     """A tensor with a size of 0. No kernel ever sees one: whatever would make it returns this instead."""
-    return constant(np.zeros((), dtype)).view([(0 if hint(size) == 0 else size, 0) for size in shape])
+    return constant(np.zeros((), dtype)).view([(0 if equal(size, 0) else size, 0) for size in shape])
 
 
 def as_tensor(value: Operand, dtype: DType) -> Tensor:
@@ -386,7 +420,19 @@ def raw_map(op: str, dtype: DType, operands: Sequence[Tensor], order: Sequence[i
     if operands[0].is_empty:
         return empty(operands[0].shape, dtype)
     stored = tuple(Tensor(x.buffer, x.region.permuted(order)) for x in operands)
-    return restored(Map(dtype, stored[0].shape, stored, op).tensor, order)
+    result = Map(dtype, stored[0].shape, stored, op)
+    if op in ("copy", "gather", "where"):
+        move_unrounded(result)
+    return restored(result.tensor, order)
+
+
+def move_unrounded(move: Buffer) -> None:
+    """Gives a twin to a buffer that only moves halves about, unless it mixes them with stored ones, as a cache does."""
+    twins = _unrounded.get()
+    halves = [x.buffer for x in move.operands if x.dtype == move.dtype]
+    if twins and any(x in twins for x in halves) and all(x in twins or x.constant for x in halves):
+        operands = tuple(x.widen() if x.dtype == move.dtype else x for x in move.operands)
+        twins[move] = replace(move, dtype=FLOAT32, operands=operands)
 
 
 def preferred_order(tensors: Sequence[Tensor]) -> list[int]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from strida.ir.dtypes import Array
 from strida.ir.graph import Graph
 from strida.ir.primitives import Input
-from strida.ir.tensor import Buffer, Tensor
+from strida.ir.tensor import Buffer, Tensor, keeping_float32
 
 
 class NeedsValue(Exception):
@@ -47,7 +47,8 @@ class Context:
     def active(self) -> Iterator[Context]:
         token = _current.set(self)
         try:
-            yield self
+            with keeping_float32():
+                yield self
         finally:
             _current.reset(token)
 

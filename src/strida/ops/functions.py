@@ -38,6 +38,24 @@ def _schema(node: Node) -> OpSchema | None:
     return schema if schema.has_function or schema.has_context_dependent_function else None
 
 
+def violation(node: Node, inputs: Sequence[TensorInfo | None]) -> str | None:
+    """What is wrong with the node, by ONNX's own checks or by what its operator's function takes."""
+    import onnx
+
+    from strida.formats.onnx_writer import node_proto, type_proto
+
+    if not onnx.defs.has(node.op, node.opset, node.domain) or node.subgraphs():
+        operator = lowering_of(node) or host_step_of(node)
+        return operator.misuse(node) if operator else None
+    types = {name: type_proto(info) for name, info in zip(node.inputs, inputs, strict=True) if info}
+    schema = onnx.defs.get_schema(node.op, node.opset, node.domain)
+    try:
+        onnx.shape_inference.infer_node_outputs(schema, node_proto(node), types)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, TypeError, ValueError) as error:
+        return str(error).splitlines()[0]
+    return None
+
+
 def expand(node: Node, inputs: Sequence[TensorInfo | None]) -> Graph:
     """The body of a function operator, as a graph that takes the inputs which are present."""
     import onnx

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from strida.errors import ModelError, StridaError, UnsupportedError
-from strida.ir.dtypes import STRING
+from strida.errors import ModelError, UnsupportedError
+from strida.ir.dtypes import FLOAT32, STRING
 from strida.ir.graph import Graph, Node, TensorInfo
-from strida.ir.sizes import hint
 from strida.ir.tensor import Tensor, constant, placed
 from strida.ops import functions
+from strida.ops.blame import blaming
 from strida.ops.context import Context, NeedsHost, NeedsValue, current
 from strida.ops.registry import host_step_of, lowering_of
 from strida.reference import value_of
@@ -135,21 +135,34 @@ def lower_node(
     lowering, context = lowering_of(node), current()
     if lowering is None and host_step_of(node):
         raise NeedsHost
+
+    def infos() -> list[TensorInfo | None]:
+        return [None if x is None else info_of(x) for x in inputs]
+
     around, context.inline = getattr(context, "inline", inline), inline
     try:
-        with blaming(node), placed(origin=caller or node.label):
+        with blaming(node, infos), placed(origin=caller or node.label):
             if lowering:
                 return lowering(node, inputs)
-            infos = [None if x is None else TensorInfo("", x.dtype, tuple(map(hint, x.shape))) for x in inputs]
-            return inline(functions.expand(node, infos), [x for x in inputs if x is not None])
+            return inline(functions.expand(node, infos()), [x for x in inputs if x is not None])
     finally:
         context.inline = around
+
+
+def info_of(x: Tensor) -> TensorInfo:
+    return TensorInfo("", x.dtype, tuple(size if isinstance(size, int) else str(size) for size in x.shape))
+
+
+def info_of_value(value: Any) -> TensorInfo | None:
+    if isinstance(value, list):
+        return TensorInfo("", value[0].dtype if value else FLOAT32, kind="sequence")
+    return None if value is None else TensorInfo("", value.dtype, value.shape)
 
 
 def run_on_host(node: Node, arrays: Sequence[Any]) -> list[Any]:
     """Runs one node in NumPy: by its host step if it has one, else by evaluating its lowering."""
     if step := host_step_of(node):
-        with blaming(node):
+        with blaming(node, lambda: [info_of_value(x) for x in arrays]):
             return step(node, arrays)
     if any(name and not isinstance(x, np.ndarray) for name, x in zip(node.inputs, arrays, strict=True)):
         raise ModelError(f"{node.label}: needs tensors, but got a sequence or an empty optional")
@@ -167,16 +180,3 @@ def without_inputs() -> Iterator[None]:
 
 def _no_subgraphs(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
     raise UnsupportedError("it cannot run on these types")
-
-
-@contextmanager
-def blaming(node: Node) -> Iterator[None]:
-    """Names the node in errors. Operators trust their attributes, so a damaged one surfaces as a Python error."""
-    try:
-        yield
-    except StridaError as error:
-        if not str(error).startswith(node.label):
-            error.args = (f"{node.label}: {error}",)
-        raise
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise ModelError(f"{node.label}: invalid inputs or attributes ({type(error).__name__}: {error})") from error

@@ -40,11 +40,11 @@ def decode(x: Tensor) -> Tensor:
 
 def convert(x: Tensor, dtype: DType, saturate: bool = True, round_mode: str = "up") -> Tensor:
     """`Tensor.cast` for every numeric type. `saturate` concerns float8, and `round_mode` float8e8m0 alone."""
+    if not is_narrow(dtype):
+        return decode(x).rounded(dtype)
     if x.dtype == dtype:
         return x
     x = decode(x)
-    if not is_narrow(dtype):
-        return x.cast(dtype)
     if bits := _INTEGER_BITS.get(dtype.name):
         codes = x.widen().cast(INT8).cast(UINT8) & ((1 << bits) - 1)
         if is_float(x.dtype):  # ONNX leaves a float out of range undefined; ml_dtypes makes it 0

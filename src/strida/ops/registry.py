@@ -36,6 +36,15 @@ class Operator:
     def parameters(self) -> frozenset[str]:
         return frozenset(inspect.signature(self.function).parameters)
 
+    def misuse(self, node: Node) -> str | None:
+        """Why the node's inputs and attributes do not fit the function, if they do not."""
+        keywords = [key for key in (*node.attributes, "node") if key in self.parameters]
+        try:
+            inspect.signature(self.function).bind(*filter(None, node.inputs), **dict.fromkeys(keywords))
+        except TypeError as error:
+            return str(error)
+        return None
+
     def __call__(self, node: Node, inputs: Sequence[Any]) -> list[Any]:
         """One result for each of the node's outputs, up to the last that it uses."""
         keywords = {key: value for key, value in node.attributes.items() if key not in self.ignored}

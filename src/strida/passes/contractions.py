@@ -14,13 +14,12 @@ from strida.ir.regions import Region
 from strida.ir.sizes import Size, hint, never_negative
 from strida.ir.tensor import Buffer, Map, Tensor
 from strida.passes.formula import is_smaller_unpacked
-from strida.passes.rewrite import count_uses, is_whole, made_by, rewrite, scalar_of
-from strida.reference import value_of
+from strida.passes.rewrite import count_uses, is_whole, made_by, peak_of, rewrite, scalar_of
 
 
 def absorb(results: Sequence[Tensor]) -> list[Tensor]:
     uses = count_uses(results)
-    scaled_before: set[Buffer] = set()  # their weights need not be looked through again, however long the chain
+    peaks: dict[Buffer, float] = {}  # of weights that have been scaled, which need not be looked through again
 
     def rule(buffer: Buffer) -> Tensor | None:
         if buffer.constant:
@@ -28,7 +27,7 @@ def absorb(results: Sequence[Tensor]) -> list[Tensor]:
         if isinstance(buffer, Conv):
             return _without_padding(buffer)
         if isinstance(buffer, Map) and buffer.op in ("add", "mul") and is_float(buffer.dtype):
-            return _fold_affine(buffer, uses, scaled_before)
+            return _fold_affine(buffer, uses, peaks)
         return None
 
     return rewrite(results, rule, uses)
@@ -49,7 +48,7 @@ def unfolded(weights: Tensor, depth: int = 32) -> Tensor:
     return Tensor(computed, weights.region)
 
 
-def _fold_affine(step: Map, uses: Counter[Buffer], scaled_before: set[Buffer]) -> Tensor | None:
+def _fold_affine(step: Map, uses: Counter[Buffer], peaks: dict[Buffer, float]) -> Tensor | None:
     """Rewrites `(contraction + bias) * c` and `(contraction + bias) + c`, for a constant c per output channel."""
     x, change = step.operands
     if not change.buffer.constant or uses[x.buffer] > 1 or not is_whole(x):
@@ -66,12 +65,15 @@ def _fold_affine(step: Map, uses: Counter[Buffer], scaled_before: set[Buffer]) -
     if step.op == "add":
         return None if offset is None else source.tensor + (offset + factor)
     weights = source.operands[1]
-    plain = source in scaled_before or (weights.unbroadcast().is_constant and not is_compressed(weights))
-    if not plain or not np.isfinite(value_of(factor)).all():
+    if source not in peaks and (not weights.unbroadcast().is_constant or is_compressed(weights)):
+        return None
+    # Every value of the model may be finite although the scaled weights or bias would not be.
+    peak = max(peaks.get(source) or peak_of(weights), 0 if offset is None else peak_of(offset)) * peak_of(factor)
+    if not peak < float(np.finfo(source.dtype).max):
         return None
     scaled = replace(source, operands=(source.operands[0], weights * factor, *source.operands[2:]))
     scaled.origin, uses[scaled] = source.origin, 1
-    scaled_before.add(scaled)
+    peaks[scaled] = peak
     return scaled.tensor if offset is None else scaled.tensor + offset * factor
 
 

@@ -10,16 +10,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from strida.ir import build
+from strida.ir import build, guards
 from strida.ir.dtypes import FLOAT32, INT8, INT32, UINT8
 from strida.ir.primitives import Conv, MatMul
 from strida.ir.regions import compose
+from strida.ir.sizes import product
 from strida.ir.tensor import Buffer, Map, Tensor, constant
 from strida.ops.integer import integer_conv, integer_matmul
-from strida.passes.rewrite import made_by, rewrite, scalar_of
+from strida.passes.rewrite import made_by, peak_of, rewrite, scalar_of
 from strida.reference import value_of
 
 _CODES = range(-128, 256)
+_LARGEST_SUM = 2**30  # of the products, and likewise of the bias, so that both together fit in int32
 _ROUNDER = 1.5 * 2**23  # floats near it are whole, so adding it rounds a small number and leaves that in the low bits
 
 
@@ -58,6 +60,8 @@ def _integer_product(op: Conv | MatMul) -> Tensor | None:
     if left is None or right is None:
         return None
     (x, x_scale, x_zero), (w, w_scale, w_zero) = left, right
+    if not _sums_fit(op, w, w_zero) or not _is_moderate(x_scale) or not _is_moderate(w_scale):
+        return None
     if isinstance(op, MatMul):
         sums = integer_matmul(x, x_zero, w, w_zero)
     elif scalar_of(op.operands[2]) == 0:
@@ -67,6 +71,18 @@ def _integer_product(op: Conv | MatMul) -> Tensor | None:
     else:
         return None
     return sums.cast(FLOAT32) * (x_scale * w_scale)
+
+
+def _sums_fit(op: Conv | MatMul, codes: Tensor, zero: Tensor) -> bool:
+    """The model sums in floats, which do not wrap."""
+    centred = zero.is_constant and (value_of(zero) == (0 if codes.dtype == INT8 else 128)).all()
+    depth = codes.shape[-2] if isinstance(op, MatMul) else product(codes.shape[:-1])
+    return guards.at_most(depth * 255 * (128 if centred else 255), _LARGEST_SUM)
+
+
+def _is_moderate(scale: Tensor) -> bool:
+    """Whether the product of two such scales is finite."""
+    return not scale.is_constant or peak_of(scale) < 1e19
 
 
 def _scaled_sums(x: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -85,7 +101,7 @@ def _integer_bias(x: Tensor, bias: Tensor) -> Tensor | None:
     sums, unit = scaled
     with np.errstate(all="ignore"):
         steps = value_of(bias).astype(np.float64) / value_of(unit)
-    if not (np.allclose(steps, np.rint(steps), rtol=1e-6, atol=1e-3) and (np.abs(steps) < 2**30).all()):
+    if not (np.allclose(steps, np.rint(steps), rtol=1e-6, atol=1e-3) and (np.abs(steps) < _LARGEST_SUM).all()):
         return None
     return (sums + constant(np.rint(steps), INT32)).cast(FLOAT32) * unit
 
@@ -111,7 +127,7 @@ def _requantized(cast: Map) -> Tensor | None:
         return None
     x, scale = _peel(rounded[0], "div", 1)
     x, least, most = _unclipped(x)
-    if (scaled := _scaled_sums(x)) is None or not scale > 0:
+    if (scaled := _scaled_sums(x)) is None or not scale > 0 or not peak_of(scaled[1]) / scale < 1e30:
         return None
     sums, unit = scaled
     with np.errstate(over="ignore"):

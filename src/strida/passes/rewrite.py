@@ -66,5 +66,11 @@ def scalar_of(x: Tensor) -> Any:
     return value_of(x.view([])).item()
 
 
+def peak_of(x: Tensor) -> float:
+    """The largest magnitude in a constant, or NaN if it holds one."""
+    values = value_of(x.unbroadcast())
+    return max(float(values.max()), -float(values.min()))
+
+
 def is_whole(x: Tensor) -> bool:
     return x.region.is_whole(x.buffer.size)

@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from strida.ir.dtypes import INT32, is_float
-from strida.ir.primitives import Raster, in_order
+from strida.ir.primitives import Conv, MatMul, Raster, Sort, Suppress, in_order
 from strida.ir.regions import Region, compose
-from strida.ir.tensor import COMPARISONS, Buffer, Constant, Map, Tensor, apply, attributes
+from strida.ir.tensor import COMPARISONS, FLOAT_FUNCTIONS, Buffer, Constant, Map, Tensor, apply, attributes
 from strida.passes.rewrite import count_uses, made_by, rewrite, scalar_of
 
 _SMALL_CONSTANT = 256  # bytes
 _MOST_PARTS = 64  # that move from one raster to another; it keeps a chain of concats from taking quadratic time
 _STEPS = COMPARISONS | {"floor", "ceil", "round", "trunc", "rem", "cast", "bitcast"}
+_INEXACT = FLOAT_FUNCTIONS - _STEPS - {"sqrt"}  # no two engines agree on their last bit
 
 
 def share_duplicates(results: Sequence[Tensor]) -> list[Tensor]:
@@ -35,7 +36,7 @@ def share_duplicates(results: Sequence[Tensor]) -> list[Tensor]:
 
 
 def simplify(results: Sequence[Tensor]) -> list[Tensor]:
-    uses, exact = count_uses(results), _feeding_steps(results)
+    uses, exact = count_uses(results), _needed_exactly(results)
 
     def rule(buffer: Buffer) -> Tensor | None:
         if buffer.constant:
@@ -52,7 +53,6 @@ def simplify(results: Sequence[Tensor]) -> list[Tensor]:
         if not is_float(buffer.dtype):  # for floats, adding 0.0 is how a model gets rid of -0.0
             return x if (buffer.op, number) == ("add", 0) else merged_offsets(buffer)
         if buffer.op == "div" and number and 1e-30 < abs(number) < 1e30:
-            # The reciprocal can move the last bit, which matters only just before a step such as rounding.
             return x * (1 / number) if buffer not in exact or math.frexp(number)[0] == 0.5 else None
         return _gelu(buffer.tensor) if buffer.op == "mul" else None
 
@@ -69,13 +69,19 @@ def merged_offsets(op: Map) -> Tensor | None:
     return inner[0] - (first - second if op.op == "add" else first + second)
 
 
-def _feeding_steps(results: Sequence[Tensor]) -> set[Buffer]:
-    """The buffers from which elementwise operations lead to one that is not continuous."""
-    exact: set[Buffer] = set()
-    for buffer in reversed(in_order(x.buffer for x in results)):
-        if isinstance(buffer, Map) and (buffer.op in _STEPS or buffer in exact):
-            exact.update(x.buffer for x in buffer.operands)
-    return exact
+def _needed_exactly(results: Sequence[Tensor]) -> set[Buffer]:
+    """The buffers whose last bit may show: in a step such as rounding, in a result, or in a loop's next trip."""
+    stepped: set[Buffer] = set()
+    kept = {x.buffer for x in results}
+    for buffer in reversed(in_order(kept)):
+        op = buffer.op if isinstance(buffer, Map) else None
+        if op in _INEXACT:
+            continue
+        if op in _STEPS or buffer in stepped or isinstance(buffer, Sort | Suppress):
+            stepped.update(x.buffer for x in buffer.operands)
+        elif (buffer in kept or not buffer.pure) and not isinstance(buffer, MatMul | Conv):  # which sum in any order
+            kept.update(x.buffer for x in buffer.operands)
+    return stepped | kept
 
 
 def _factors(x: Tensor, depth: int = 3) -> tuple[list[Tensor], float]:

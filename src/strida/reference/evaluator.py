@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,6 +25,10 @@ from strida.reference.elementwise import FUNCTIONS, cast
 from strida.reference.suppression import survivors
 
 _COMBINE: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+# OpenBLAS deadlocks if the process forks while its threads multiply, so a fork waits for the product.
+_blas = threading.Lock()
+os.register_at_fork(before=_blas.acquire, after_in_parent=_blas.release, after_in_child=_blas.release)
 
 
 def value_of(tensor: Tensor) -> Array:
@@ -177,7 +183,7 @@ class Evaluator:
                     result[args[1].ravel()] = args[2].ravel()
                 return result
             case p.MatMul():
-                return cast(_for_blas(x) @ _for_blas(args[1]), buffer.dtype)
+                return cast(_multiply(_for_blas(x), _for_blas(args[1])), buffer.dtype)
             case p.Conv():
                 return cast(self.convolve(buffer, _for_blas(x), _for_blas(args[1]), args[2].item()), buffer.dtype)
             case p.Pool():
@@ -190,7 +196,7 @@ class Evaluator:
         result: Any = 0
         for tap, part in self.windows(conv, x, fill):
             left = part.reshape(-1, groups, depth).transpose(1, 0, 2)
-            result += left @ np.ascontiguousarray(weights[tap].reshape(depth, groups, -1).transpose(1, 0, 2))
+            result += _multiply(left, np.ascontiguousarray(weights[tap].reshape(depth, groups, -1).transpose(1, 0, 2)))
         return np.asarray(result.transpose(1, 0, 2))
 
     def windows(self, op: p.Sliding, x: Array, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
@@ -207,6 +213,11 @@ class Evaluator:
                 at = start + step * dilation
                 part = part.take(np.where((at >= 0) & (at < x.shape[axis]), at, -1), axis)
             yield tap, part
+
+
+def _multiply(a: Array, b: Array) -> Array:
+    with _blas:
+        return np.asarray(a @ b)
 
 
 def _for_blas(x: Array) -> Array:

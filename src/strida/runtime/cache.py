@@ -10,6 +10,7 @@ import contextlib
 import hashlib
 import os
 import shutil
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ _MOST_ENTRIES = 1000
 _SUFFIX = ".model"  # tells our entries from whatever else lies in a folder that the user chose
 _TRIM_EVERY = 64 << 20  # bytes written; each file counts as at least a hundredth of this
 _HUGE_PAGE = 2 << 20
+_ABANDONED_AFTER = 600  # seconds since its last write
 
 _written = _TRIM_EVERY
 
@@ -80,6 +82,7 @@ def write(path: Path, pieces: Iterable[Any]) -> bool:
     try:
         path.parent.parent.mkdir(0o700, parents=True, exist_ok=True)  # it holds code that this user will run
         path.parent.mkdir(0o700, exist_ok=True)
+        _remove_abandoned(path.parent)
         with draft.open("wb") as file:
             file.writelines(_in_pages(pieces))
             _written += max(file.tell(), _TRIM_EVERY // 100)
@@ -93,6 +96,14 @@ def write(path: Path, pieces: Iterable[Any]) -> bool:
         _written = 0
         _trim()
     return True
+
+
+def _remove_abandoned(entry: Path) -> None:
+    """What writers that were killed have left."""
+    for draft in entry.glob("*.tmp"):
+        with contextlib.suppress(OSError):
+            if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER:
+                draft.unlink()
 
 
 def _in_pages(pieces: Iterable[Any]) -> Iterator[bytearray]:

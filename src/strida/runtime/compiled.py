@@ -56,11 +56,11 @@ class Compiled:
         store = None
         if len(file.data) and isinstance(self.backend, StoringBackend) and cache.limit():
             store = Store(file, self.backend, self.entry)
-        stored = store.interface(file) if store else None
+        stored = store.interface() if store else None
         # The state's first values are in the file. Reading it now saves checking later that it has not changed.
         interface = stored if stored and not stored.state else self._interface()
         if store and not stored:
-            store.add_interface(file, interface)
+            store.add_interface(interface)
         self.store = store
         return interface
 
@@ -85,7 +85,7 @@ class Compiled:
                 from strida import formats
 
                 if self.store:
-                    self.store.check_unchanged(self._source)
+                    self.store.check_unchanged()
                 self._source = self._prepared(formats.read(self._source, self.entry.signature, self.entry.shapes))
             return self._source
 

@@ -16,7 +16,8 @@ from strida.ir.graph import Graph, TensorInfo
 from strida.ir.invariants import without_carried_invariants
 from strida.ir.sizes import hint
 from strida.ops import functions
-from strida.ops.lowering import Environment, Outline, blaming, run_on_host, without_inputs
+from strida.ops.blame import blaming
+from strida.ops.lowering import Environment, Outline, info_of_value, run_on_host, without_inputs
 from strida.ops.registry import host_step_of, lowering_of
 from strida.reference import value_of
 from strida.runtime import flow
@@ -113,9 +114,9 @@ class Executor:
             with run.span("host", node.label):
                 results = run_on_host(node, inputs)
         else:
-            infos = tuple(_info(x) if name else None for name, x in zip(node.inputs, inputs, strict=True))
+            infos = list(map(info_of_value, inputs))
             key = index, tuple(info and (info.kind, info.dtype, len(info.shape or ())) for info in infos)
-            with blaming(node):
+            with blaming(node, lambda: infos):
                 body = self.inner.get(key) or self._executor(key, Outline(functions.expand(node, infos)))
             results = body.call([x for name, x in zip(node.inputs, inputs, strict=True) if name], {}, run)
         for name, result in zip(node.outputs, results, strict=False):
@@ -133,9 +134,3 @@ class Executor:
         if len(arguments) != len(graph.inputs):
             raise ModelError(f'the subgraph "{graph.name}" takes {len(graph.inputs)} inputs, not {len(arguments)}')
         return self.run(captured | {info.name: x for info, x in zip(graph.inputs, arguments, strict=True)}, run)
-
-
-def _info(value: Any) -> TensorInfo:
-    if isinstance(value, np.ndarray):
-        return TensorInfo("", value.dtype, value.shape)
-    return TensorInfo("", value[0].dtype if value else np.dtype(np.float32), kind="sequence")

@@ -12,7 +12,7 @@ from strida.errors import LimitError
 from strida.ir import guards
 from strida.ir.dtypes import STRING, Array
 from strida.ir.primitives import Input
-from strida.ir.sizes import Size, Sym, symbol
+from strida.ir.sizes import Size, Sym, shown_as_numbers, symbol
 from strida.ir.tensor import Tensor, empty, placed
 from strida.limits import MAX_RANK
 from strida.ops.context import Context, NeedsHost, NeedsValue
@@ -27,12 +27,14 @@ class Planner:
         self.patterns: dict[Input, Pattern] = {}
         self.tensors: dict[str, Tensor] = {}
         self.symbols: dict[tuple[str, int], Sym] = {}
+        self.names: set[str] = set()  # that a symbol has taken
         self.context = Context(self._read, lambda: self._feed(SEED), native_flow)
         self.environment = Environment(outline, self._feed)
 
     def plan(self, start: Position, backend: Backend, run: Run) -> Plan:
-        with guards.recording() as recorded, self.context.active():
-            end, then_host, outputs = self._lower(start, run)
+        with guards.recording() as recorded:
+            with self.context.active(), shown_as_numbers():
+                end, then_host, outputs = self._lower(start, run)
             advice = {name: tuple(n if isinstance(n, int) else str(n) for n in x.shape) for name, x in outputs.items()}
             program = backend.compile(list(self.patterns), list(outputs.values()), run) if outputs else None
         graph = self.outline.graph
@@ -91,9 +93,9 @@ class Planner:
             return actual
         key = str(expected), actual
         if key not in self.symbols:
-            taken = {str(size) for size in self.symbols.values()}
-            plain = isinstance(expected, str) and expected.isidentifier() and expected not in taken
-            self.symbols[key] = symbol(key[0] if plain else f"#size{len(taken)}", actual)
+            plain = isinstance(expected, str) and expected.isidentifier() and expected not in self.names
+            self.symbols[key] = symbol(key[0] if plain else f"#size{len(self.symbols)}", actual)
+            self.names.add(key[0])
         return self.symbols[key]
 
     def _read(self, buffer: Input) -> Array:

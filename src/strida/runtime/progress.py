@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from strida.background import start_thread
+
 _PATIENCE = 1.0  # seconds before anything is shown
 
 
@@ -17,13 +19,13 @@ def compiling() -> Iterator[None]:
         yield
         return
     done = threading.Event()
-    reporter = threading.Thread(target=_report, args=(done,), daemon=True)
-    reporter.start()
+    reporter = start_thread(_report, done)
     try:
         yield
     finally:
         done.set()
-        reporter.join()
+        if reporter:
+            reporter.join()
 
 
 def _report(done: threading.Event) -> None:

@@ -26,6 +26,7 @@ from strida.runtime.locks import Lock
 from strida.runtime.plan import Pattern, Plan, Position
 
 _MOST_PLANS = 64  # for one starting point
+_WORD_WEIGHTS = np.arange(1, 1024, 2, np.uint64) ** 3  # odd, so that no bit of a word is lost
 
 
 class Interface(NamedTuple):
@@ -44,7 +45,7 @@ class Place(NamedTuple):
     file: str
     start: int
     size: int
-    checksum: int
+    checksum: str
 
 
 _TYPES = Interface, TensorInfo, Place, Plan, Pattern, Guard, Position
@@ -62,39 +63,45 @@ def _own_code() -> str:
     return digest.hexdigest()
 
 
-def _checksum(block: Array) -> int:
-    """Meant for accidents, and as fast as memory: a hash would take longer than the rest of a warm start."""
-    whole = block.size // 8 * 8
-    return int(block[:whole].view(np.uint64).sum()) + int(block[whole:].sum())
+def _checksum(block: Array) -> str:
+    """Meant for accidents, and as fast as memory: hashing all of it would take longer than the rest of a warm start.
+
+    Within a page each word counts by its place, and the pages' sums are hashed in order.
+    """
+    whole = block.size - block.size % _WORD_WEIGHTS.nbytes
+    sums = block[:whole].view(np.uint64).reshape(-1, _WORD_WEIGHTS.size) @ _WORD_WEIGHTS
+    return hashlib.sha256(sums.tobytes() + block[whole:].tobytes()).hexdigest()[:16]
 
 
 class Store:
     def __init__(self, file: ModelFile, backend: StoringBackend, options: object) -> None:
-        self.backend, self.content = backend, digest_of(file.data)
+        self.file, self.backend, self.content = file, backend, digest_of(file.data)
         self.path = cache.entry_path(_digest(self.content, options, backend.identity, _own_code()))
         self.neighbours: dict[str, str] = {}  # the digest of each file that holds weights
         self.places: dict[str, Place] = {}
         self.maps: dict[str, Array] = {}
         self.lock = Lock()
 
-    def interface(self, file: ModelFile) -> Interface | None:
+    def interface(self) -> Interface | None:
         if (record := cache.read_record(self.path / "interface")) is None:
             return None
         interface, neighbours = codec.decode(record, _TYPES)
-        self.neighbours = {name: digest_of(file.neighbour(name)) for name in neighbours}
+        self.neighbours = {name: digest_of(self.file.neighbour(name)) for name in neighbours}
         with contextlib.suppress(OSError):
             os.utime(self.path)
         return interface if self.neighbours == neighbours else None
 
-    def add_interface(self, file: ModelFile, interface: Interface) -> None:
-        self.neighbours = {name: digest_of(data) for name, data in file.neighbours.items()}
+    def add_interface(self, interface: Interface) -> None:
+        self.neighbours = {name: digest_of(data) for name, data in self.file.neighbours.items()}
+        self.check_unchanged()
         cache.write_record(self.path / "interface", codec.encode((interface, self.neighbours)))
 
-    def check_unchanged(self, file: ModelFile) -> None:
-        """A model that started from the cache reads its file only when it needs a plan that is not there."""
-        now = [digest_of(data) for data in (file.data, *map(file.neighbour, self.neighbours))]
-        if now != [self.content, *self.neighbours.values()]:
-            raise ModelError(f"{file.name} has been overwritten since it was loaded; load it again")
+    def check_unchanged(self) -> None:
+        """Whatever is made from a mapped file may be kept under its digest only if it still has that content."""
+        if self.file.may_have_changed():
+            now = [digest_of(data) for data in (self.file.data, *map(self.file.neighbour, self.neighbours))]
+            if now != [self.content, *self.neighbours.values()]:
+                raise ModelError(f"{self.file.name} has been overwritten since it was loaded; load it again")
 
     def _plan_files(self, start: object) -> tuple[str, list[Path]]:
         stem = _digest(start, self.neighbours)
@@ -131,6 +138,7 @@ class Store:
         return None
 
     def add(self, start: object, plan: Plan) -> None:
+        self.check_unchanged()
         with self.lock:
             stem, others = self._plan_files(start)
             blocks = self.backend.store(plan.program) if plan.program else {}

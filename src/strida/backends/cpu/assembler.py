@@ -175,7 +175,9 @@ class _Assembler:
         call = self.calls[group]
         assert len(call.arguments) <= MAX_ARGUMENTS, "fusion bounds the size of a kernel"
         arguments = [self.argument(argument) for argument in call.arguments]
-        sizes = [self.size(size) for size in (call.tasks, work_of(group), group.flops, call.most_parts)]
+        sizes = [
+            self.size(size) for size in (call.tasks, work_of(group) + call.extra_work, group.flops, call.most_parts)
+        ]
         self.result.launches[len(self.body)] = self.numbers[group]
         self.body += [
             Op.LAUNCH,

@@ -102,7 +102,7 @@ def _rewrites(target: Target) -> Iterator[Callable[[Sequence[Tensor]], list[Tens
 def _generate(group: Group, target: Target) -> Call:
     k = Kernel(target)
     kind = _TEMPLATES[type(group.anchor)](k, group)
-    return Call(emit(k, kind), k.arguments, k.task_count, k.most_parts, k.scratch_bytes)
+    return Call(emit(k, kind), k.arguments, k.task_count, k.most_parts, k.scratch_bytes, k.extra_work)
 
 
 def _structure(group: Group) -> object:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import itertools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from strida.backends.cpu.target import Target
+from strida.background import Jobs
 from strida.kernel.llvm import Function, module
 
 _BATCH = 8  # functions in one object file; each object costs a dozen waits for the GIL
@@ -21,6 +22,7 @@ _BATCH = 8  # functions in one object file; each object costs a dozen waits for 
 # destructors, which run on any thread, and other users of the library, such as Numba.
 _lock = llvm.ffi.lib._lock
 os.register_at_fork(before=_lock.__enter__, after_in_parent=_lock.__exit__, after_in_child=_lock.__exit__)
+atexit.register(lambda: _lock.__enter__() or _lock.__exit__())  # a stopped run may have left a thread compiling
 _numbers = itertools.count()
 _loaded: weakref.WeakValueDictionary[tuple[Target, str], Library] = weakref.WeakValueDictionary()
 
@@ -98,14 +100,13 @@ class Loader:
         self.new: dict[str, None] = {}
         self.sent: set[str] = set()
         self.batch: list[Function] = []
-        self.objects: list[Future[bytes]] = []
-        self.thread = ThreadPoolExecutor(1)
+        self.objects = Jobs[bytes](1)
 
     def __enter__(self) -> Loader:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.thread.shutdown(wait=False, cancel_futures=True)
+        self.objects.__exit__()
 
     def add(self, function: Function) -> None:
         self.found |= _already_loaded([function.name], self.target)
@@ -118,15 +119,13 @@ class Loader:
 
     def flush(self) -> None:
         if self.batch:
-            self.objects.append(self.thread.submit(compile_object, self.batch, self.target))
+            self.objects.add(functools.partial(compile_object, self.batch, self.target))
             self.batch = []
 
     def libraries(self, poll: Callable[[], None] = lambda: None) -> dict[str, Library]:
         """Waits for the code, and gives the library of each function."""
         self.flush()
-        while wait(self.objects, timeout=0.02).not_done:
-            poll()
-        return self.found | load_objects([future.result() for future in self.objects], list(self.new), self.target)
+        return self.found | load_objects(self.objects.results(poll), list(self.new), self.target)
 
 
 def load(functions: Sequence[Function], target: Target) -> dict[str, Library]:

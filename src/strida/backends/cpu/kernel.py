@@ -22,6 +22,8 @@ from strida.kernel.elementwise import cast, stored_type
 from strida.kernel.ir import BF16, F32, I32, I64, U8, U16, Index, Type, Value
 from strida.kernel.llvm import Function
 
+IN_ORDER = 0  # as `most_parts`: one thread does all the tasks, one after another
+
 
 class Failure(NamedTuple):
     """An argument: the number by which the kernel reports that this node met a bad index."""
@@ -44,6 +46,7 @@ class Call(NamedTuple):
     tasks: Size
     most_parts: Size  # into which one thread's share is worth splitting, so that others can take some
     scratch: Size  # bytes for each thread
+    extra_work: Size
 
 
 class Kernel(PlanKernel):
@@ -54,6 +57,7 @@ class Kernel(PlanKernel):
         self.task_count: Size = 1
         self.most_parts: Size = 8
         self.scratch_bytes: Size = 0
+        self.extra_work: Size = 0  # that its operations and operands do not show
 
     def argument(self, argument: Argument, type: Type = I64) -> Value:
         self.arguments.append(argument)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from strida.backends.cpu.kernel import Kernel
 from strida.backends.point import Point, fold_lanes
-from strida.ir.build import identity_of
+from strida.backends.totals import Total
 from strida.ir.dtypes import UINT8
 from strida.ir.sizes import Size, ceil_div, hint, product
 from strida.ir.tensor import Tensor
@@ -114,27 +115,21 @@ def _reduces_by_column(group: Group) -> bool:
     return fit(-group.inner - 1) > fit(-1)
 
 
-def _identity(point: Point, number: int, width: int) -> Value:
-    term = point.terms[number]
-    return point.k.variable(identity_of(term.detail, term.dtype), elementwise.value_type(term.dtype).wide(width))
-
-
-def _accumulate(total: Value, point: Point, number: int) -> None:
+def _accumulate(total: Total, point: Point, number: int) -> None:
     term = point.terms[number]
     source = point.terms[term.args[0]]
-    if (term.detail, source.op) == ("add", "mul") and term.dtype.kind == "f":
-        total.store(point.k.fma(point.value(source.args[0]), point.value(source.args[1]), total.load()))
-    else:
-        total.store(elementwise.combine(term.detail, total.load(), point.value(term.args[0])))
+    is_dot = (term.detail, source.op) == ("add", "mul") and term.dtype.kind == "f"
+    total.add(*map(point.value, source.args if is_dot else term.args))
 
 
 def _reduce_columns(point: Point, number: int, inner: Sequence[int], shape: Sequence[Size]) -> Value:
     """Each lane reduces a row of its own."""
     source = point.terms[number].args[0]
-    total = _identity(point, number, point.width if point.axis in point.axes[number] else 1)
+    lanes = point.width if point.axis in point.axes[number] else 1
+    total = Total(point.k, point.terms[number], lanes, product(shape[axis] for axis in inner))
     for at in point.nest(inner, shape, source):
         _accumulate(total, at, number)
-    return total.load()
+    return total.result()
 
 
 class _RowReduction:
@@ -193,12 +188,14 @@ class _RowReduction:
         point.hoist(self.inner, term.args[0])
         chains = _CHAINS if len(point.terms) < 32 and hint(length) >= 4 * _CHAINS * k.target.lanes else 1
         widths = k.widths(length, [chains * k.target.lanes, k.target.lanes])
-        totals = {width: _identity(point, number, width) for width in widths}
+        lines = product(self.shape[axis] for axis in self.inner[:-1])
+        steps = [length // widths[0], *(ceil_div(wider, width) for wider, width in pairwise(widths))]
+        totals = {width: Total(k, term, width, lines * count) for width, count in zip(widths, steps, strict=True)}
         for line in point.nest(self.inner[:-1], self.shape):
             for piece in self.along(line, widths):
                 _accumulate(totals[piece.width], piece, number)
         self.saved |= self.saving
-        result, *others = (fold_lanes(term.detail, total.load()) for total in totals.values())
+        result, *others = (fold_lanes(term.detail, total.result()) for total in totals.values())
         for other in others:
             result = elementwise.combine(term.detail, result, other)
         return result

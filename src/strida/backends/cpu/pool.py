@@ -6,7 +6,6 @@ import ctypes
 import functools
 import os
 import queue
-import threading
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from strida.backends.cpu import jit, runner
 from strida.backends.cpu.runner import LINE, Shared
 from strida.backends.cpu.target import Target
 from strida.backends.weights import aligned_bytes
+from strida.background import start_thread
 
 
 class Native(NamedTuple):
@@ -74,7 +74,7 @@ class Pool:
             if number in self._unstarted:
                 self._unstarted.remove(number)
                 args = self._words, number, self._bells[number], self._asleep
-                threading.Thread(target=_serve, args=args, name=f"strida-{number}", daemon=True).start()
+                start_thread(_serve, *args, name=f"strida-{number}")  # if it fails, the others take its share
 
 
 def _serve(words: np.ndarray, number: int, bell: queue.SimpleQueue[Native | None], asleep: list[int]) -> None:

@@ -6,16 +6,18 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from strida.backends.cpu.kernel import Kernel
+from strida.backends.cpu.kernel import IN_ORDER, Kernel
 from strida.backends.cpu.sequential import each_row
 from strida.backends.point import fold_lanes
 from strida.ir import guards
 from strida.ir.primitives import Sort, Suppress
+from strida.ir.sizes import ceil_div
 from strida.ir.tensor import Tensor
 from strida.kernel.ir import F32, I32, I64, U32, Index, Value
 from strida.passes.schedule import Group
 
 _INDEX_MASK = 2**32 - 1
+_CANDIDATES = 64  # boxes in one task
 
 
 class Heap(NamedTuple):
@@ -89,37 +91,44 @@ def sort(k: Kernel, group: Group) -> str:
 
 
 def suppress(k: Kernel, group: Group) -> str:
-    """A single task, as each class's survivors follow the last one's. Boxes are ranked only as far as needed."""
+    """Each class's survivors follow the last one's, so the tasks run in order. Boxes are ranked only as far as needed.
+
+    A task looks at a few candidates, and leaves its counts in scratch memory for the next.
+    """
     op = group.anchor
     assert isinstance(op, Suppress)
     scores, eligible, corners, overlap = op.operands
-    batch, classes, boxes = map(k.size, scores.shape)
-    heap = Heap(k, k.scratch(I64, scores.shape[2]), lambda a, b: a > b)
-    kept, result, total = _KeptBoxes(k, op), k.address(op.tensor), k.variable(0)
+    batch, classes, boxes = scores.shape
+    heap = Heap(k, k.scratch(I64, boxes), lambda a, b: a > b)
+    kept, result, waiting = _KeptBoxes(k, op), k.address(op.tensor), k.scratch(I64, 1)
+    k.most_parts, k.extra_work = IN_ORDER, scores.size * op.limit
 
     def read(x: Tensor, *indices: Index) -> Value:
         return (k.address(x) + k.offset(indices, x.region.strides)).load()
 
-    for item in k.range(0, batch):
-        for label in k.range(0, classes):
-            waiting = k.variable(0)
-            for box in k.range(0, boxes):
+    with k.when(k.parameters[1].eq(0)):
+        result.store(0)
+    for (item, label), first, last in k.tasks(batch, classes, ceil_div(boxes, _CANDIDATES)):
+        with k.when(first.eq(0)):
+            count = k.variable(0)
+            for box in k.range(0, k.size(boxes)):
                 with k.when(read(eligible, item, label, box).ne(0)):
-                    (heap.entries + waiting.load()).store(_ranked(read(scores, item, label, box), box, descending=True))
-                    waiting.store(waiting.load() + 1)
-            heap.build(lambda place: (heap.entries + place).load(), waiting.load())
+                    (heap.entries + count.load()).store(_ranked(read(scores, item, label, box), box, descending=True))
+                    count.store(count.load() + 1)
+            heap.build(lambda place: (heap.entries + place).load(), count.load())
+            waiting.store(count.load())
             kept.count.store(0)
-            with k.repeat():
-                k.leave_if(waiting.load().eq(0) | (kept.count.load() >= k.size(op.limit)))
-                waiting.store(waiting.load() - 1)
-                box = heap.pop(waiting.load()) & _INDEX_MASK
-                top, left, bottom, right = (read(corners, item, box, side) for side in range(4))
-                candidate = _Box(top, left, bottom, right, (bottom - top) * (right - left))
-                with k.when(~kept.overlaps(candidate, read(overlap))):
-                    kept.add(candidate)
-                    total.store(total.load() + 1)
-                    (result + total.load()).store((item * classes + label) * boxes + box)
-    result.store(total.load())
+        left = k.max(waiting.load() - (last - first) * _CANDIDATES, 0)
+        with k.repeat():
+            k.leave_if((waiting.load() <= left) | (kept.count.load() >= k.size(op.limit)))
+            waiting.store(waiting.load() - 1)
+            box = heap.pop(waiting.load()) & _INDEX_MASK
+            top, left_edge, bottom, right = (read(corners, item, box, side) for side in range(4))
+            candidate = _Box(top, left_edge, bottom, right, (bottom - top) * (right - left_edge))
+            with k.when(~kept.overlaps(candidate, read(overlap))):
+                kept.add(candidate)
+                result.store(total := result.load() + 1)
+                (result + total).store((item * k.size(classes) + label) * k.size(boxes) + box)
     return "suppress"
 
 
@@ -135,7 +144,7 @@ class _KeptBoxes:
     """One array for each field. A vector of NaN follows the last box, and overlaps nothing."""
 
     def __init__(self, k: Kernel, op: Suppress) -> None:
-        self.k, self.lanes, self.count = k, k.target.lanes, k.variable(0)
+        self.k, self.lanes, self.count = k, k.target.lanes, k.scratch(I64, 1)
         self.fields = [k.scratch(F32, op.limit + self.lanes) for _ in _Box._fields]
 
     def add(self, box: _Box) -> None:

@@ -258,7 +258,7 @@ class _Interpreter:
             (arguments + index).store(self.get((listed + 1 + index).load()))
         first, stop, shared = self.get(Register.TASK), k.variable(tasks), k.variable(0)
         threads = k.variable(1)
-        with k.when(self.pooled & (work >= WORTH_SHARING) & (tasks > 1)):
+        with k.when(self.pooled & (work >= WORTH_SHARING) & (tasks > 1) & (most_parts > 0)):
             threads.store((self.pool + Shared.THREADS).load())
             shared.store(1 - _atomic("xchg", self.pool + Shared.OWNED, 1))  # if another run has the pool, go alone
         with k.when(work > _WINDOW * threads.load()):

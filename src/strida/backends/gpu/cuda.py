@@ -7,11 +7,11 @@ unless they are told otherwise.
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +20,7 @@ from cuda.bindings import driver
 from strida.backends.gpu import nvrtc
 from strida.backends.gpu.device import Binaries, Block, Device, Dispatch, Loaded, OutOfMemory
 from strida.backends.gpu.target import Target
+from strida.background import Jobs
 from strida.errors import DeviceError
 from strida.ir.dtypes import Array
 from strida.kernel.shader import Shader
@@ -102,7 +103,6 @@ class CudaDevice(Device):
 
     def compile(self, shaders: Sequence[Shader], binaries: Binaries | None, poll: Callable[[], None]) -> list[Loaded]:
         def binary_of(shader: Shader) -> bytes:
-            poll()
             key = f"sm_{self.target.capability} {self.compiler} {shader.name}"
             if not (binary := binaries and binaries.get(key)):
                 binary = nvrtc.compile_kernels(shader.text, self.target.capability)
@@ -110,8 +110,10 @@ class CudaDevice(Device):
                     binaries.put(key, binary)
             return binary
 
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            return [self._loaded(*pair) for pair in zip(shaders, pool.map(binary_of, shaders), strict=True)]
+        with Jobs[bytes](os.cpu_count() or 1) as jobs:
+            for shader in shaders:
+                jobs.add(functools.partial(binary_of, shader))
+            return [self._loaded(*pair) for pair in zip(shaders, jobs.results(poll), strict=True)]
 
     def _loaded(self, shader: Shader, binary: bytes) -> Loaded:
         module = self.call(driver.cuModuleLoadData, binary)

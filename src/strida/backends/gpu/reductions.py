@@ -12,9 +12,8 @@ from strida.backends.gpu.kernel import Kernel
 from strida.backends.gpu.maps import lanes_for
 from strida.backends.gpu.teams import WARP, RowTeams, team_size
 from strida.backends.point import Point, fold_lanes
-from strida.ir.build import identity_of
-from strida.ir.sizes import Size, hint, product
-from strida.kernel import elementwise
+from strida.backends.totals import Total
+from strida.ir.sizes import Size, ceil_div, hint, product
 from strida.kernel.ir import Index, Value
 from strida.passes.schedule import Group
 
@@ -89,12 +88,10 @@ class _Reduction:
         k, term = self.k, point.terms[number]
         if term.op != "reduce":
             return None
-        identity = k.value(identity_of(term.detail, term.dtype), elementwise.value_type(term.dtype).wide(self.lanes))
-        total = k.variable(identity)
+        total = Total(k, term, self.lanes, ceil_div(self.length, self.teams.size))
         for piece, conditions in self.pieces(term.args[0]):
-            value = k.where(conditions, piece.value(term.args[0]).splat(self.lanes), identity)
-            total.store(elementwise.combine(term.detail, total.load(), value))
-        mine = total.load() if self.by_column else fold_lanes(term.detail, total.load())
+            total.add(k.where(conditions, piece.value(term.args[0]).splat(self.lanes), total.identity))
+        mine = total.result() if self.by_column else fold_lanes(term.detail, total.result())
         return self.teams.combine(term.detail, mine)
 
     def write(self) -> None:

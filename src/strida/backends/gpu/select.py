@@ -168,7 +168,7 @@ def _laid_along(x: Tensor, axis: int) -> Tensor:
 
 def _in_chunks(x: Tensor) -> Tensor:
     """With rows of aligned chunks, the last filled up with zeros."""
-    if is_aligned(x, -1, CHUNK) and hint(x.shape[-1]) % CHUNK == 0:
+    if is_aligned(x, -1, CHUNK) and divides(CHUNK, x.shape[-1]):
         return x
     once = x.unbroadcast().broadcast((*x.unbroadcast().shape[:-1], x.shape[-1]))
     padded = extended(once.copy(), -1, CHUNK)  # the copy only sets the order in memory, and fuses away

@@ -54,12 +54,13 @@ class WholePlanner(Planner):
 
     def native_plan(self, target: Target, store: ConstantStore) -> NativePlan:
         run = Run(Switch(), None, PHYSICAL_MEMORY)
-        with guards.recording() as recorded, self.context.active():
-            end, _, _ = self._lower(Position(0), run)
-            if end.node < len(self.outline.graph.nodes):
-                self._refuse(end.node)
-            # Unlike the executor, C has nobody to hand back a result that is just an input or a weight.
-            outputs = [self.environment[name] for name in self.results]
+        with guards.recording() as recorded:
+            with self.context.active():
+                end, _, _ = self._lower(Position(0), run)
+                if end.node < len(self.outline.graph.nodes):
+                    self._refuse(end.node)
+                # Unlike the executor, C has nobody to hand back a result that is just an input or a weight.
+                outputs = [self.environment[name] for name in self.results]
             self._check_state(outputs)
             draft = Draft(list(self.patterns), outputs, target, run.poll)
             folded = store.fold(draft.constants, run.poll)
