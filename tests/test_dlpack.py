@@ -6,7 +6,7 @@ import pytest
 
 import strida
 from strida import expr as E
-from strida.backends.dlpack import from_dlpack, tensor_in
+from strida.devices.dlpack import from_dlpack, tensor_in
 from tests.support import assert_same
 
 # The codes are those of dlpack.h.

@@ -8,11 +8,11 @@ import pytest
 
 import strida
 from strida import expr as E
-from strida.backends.gpu.draft import Draft
-from strida.backends.gpu.target import Target
-from strida.backends.reference import ReferenceBackend
+from strida.codegen.gpu.pipeline import Draft
+from strida.codegen.gpu.target import Target
 from strida.ir.dtypes import named
 from strida.runtime.devices import open_gpu
+from strida.runtime.reference import ReferenceBackend
 from tests.properties.graphs import FAMILIES, draw
 from tests.support import assert_same, parse, random
 
@@ -35,7 +35,7 @@ NETWORK = parse(
 
 def compiled_kinds(data, feeds, capability, half):
     """Compiles the model's first plan for a GPU that need not be there."""
-    nvrtc = pytest.importorskip("strida.backends.gpu.nvrtc")
+    nvrtc = pytest.importorskip("strida.devices.nvrtc")
     target, shaders = Target("cuda", 132, 99 << 10, 10**12, capability=capability), {}
 
     def compile_only(backend, inputs, outputs, run):
@@ -76,7 +76,7 @@ def test_random_graphs_compile(family, seed):
 
 
 def test_a_gpu_or_driver_that_is_too_old_is_refused_when_it_is_opened():
-    nvrtc = pytest.importorskip("strida.backends.gpu.nvrtc")
+    nvrtc = pytest.importorskip("strida.devices.nvrtc")
     nvrtc.check_supported("H100", 90, 13000)
     with pytest.raises(strida.DeviceError, match="does not compile for V100"):
         nvrtc.check_supported("V100", 70, 13000)

@@ -12,7 +12,7 @@ import pytest
 
 import strida
 from strida import expr as E
-from strida.backends.gpu.device import TooManyThreads
+from strida.devices.device import TooManyThreads
 from tests.gpu.support import agree, kinds, steps
 from tests.support import assert_same, parse, random, single
 

@@ -9,7 +9,7 @@ import pytest
 
 import strida
 from strida import expr as E
-from strida.backends.gpu.kernel import DIALECTS
+from strida.codegen.gpu.kernel import DIALECTS
 
 VALUES = np.float32([0.0, -0.0, 1, -1, 2, -3, 0.5, -0.5, 41, 2.5e7, 3e38, -3e38, np.inf, -np.inf, np.nan, -np.nan])
 X, Y = (grid.ravel() for grid in np.meshgrid(VALUES, VALUES))

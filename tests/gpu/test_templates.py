@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import strida
-from strida.backends.gpu import tiling
+from strida.codegen.gpu.templates import tiling
 from tests.gpu.support import agree, kinds
 from tests.support import assert_same, parse, random, single
 

@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 import strida
-from strida.backends.cpu import amx, backend, jit, tile
-from strida.backends.cpu.target import Target, may_use_matrix_unit, native_target
+from strida.codegen.cpu import jit
+from strida.codegen.cpu.target import Target, may_use_matrix_unit, native_target
+from strida.codegen.cpu.templates import amx, tile
+from strida.codegen.kernel import maths
+from strida.codegen.kernel.ir import F32, I64, U8, U16, U32, Builder
+from strida.codegen.kernel.llvm import emit
+from strida.devices import cpu as backend
 from strida.ir.dtypes import named
-from strida.kernel import maths
-from strida.kernel.ir import F32, I64, U8, U16, U32, Builder
-from strida.kernel.llvm import emit
 from tests.support import assert_same, onnxruntime_answers, parse, random, single
 
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import strida
-from strida.backends.cpu import jit
-from strida.backends.cpu.target import native_target
-from strida.kernel import elementwise, maths
-from strida.kernel.ir import I64, Builder
-from strida.kernel.llvm import emit
+from strida.codegen.cpu import jit
+from strida.codegen.cpu.target import native_target
+from strida.codegen.kernel import elementwise, maths
+from strida.codegen.kernel.ir import I64, Builder
+from strida.codegen.kernel.llvm import emit
 from tests.support import single
 
 SINGLE = np.dtype(np.float32)

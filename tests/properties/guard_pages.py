@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 
-from strida.backends.cpu import program
+from strida.runtime import program
 
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from strida.backends.cpu import draft
+from strida.codegen.cpu import pipeline as draft
 from strida.tools import compare
 from strida.tools.comparison import _error
 from tests.support import parse, random

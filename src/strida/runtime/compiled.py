@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from strida.backends.interface import Backend, Run, SharingBackend, StoringBackend
-from strida.backends.placement import PlacedBackend
 from strida.errors import InputError
+from strida.executable.run import Backend, Run, SharingBackend, StoringBackend
 from strida.formats.files import ModelFile
 from strida.ir.dtypes import Array
 from strida.ir.graph import Graph
@@ -14,6 +13,7 @@ from strida.lazy import lazy
 from strida.runtime import cache
 from strida.runtime.inputs import Shapes
 from strida.runtime.locks import Lock
+from strida.runtime.placement import PlacedBackend
 from strida.runtime.plan import Position
 from strida.runtime.segment import Segment
 from strida.runtime.shortcuts import Shortcuts

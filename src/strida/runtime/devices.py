@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, SupportsIndex
 
-from strida.backends.interface import Backend
-from strida.backends.placement import PlacedBackend
 from strida.errors import DeviceError, InputError, how_to_install
+from strida.executable.run import Backend
 from strida.runtime import cache
 from strida.runtime.locks import Lock
+from strida.runtime.placement import PlacedBackend
 
 if TYPE_CHECKING:
-    from strida.backends.gpu.device import Device
+    from strida.devices.device import Device
 
 GPUS = ("cuda", "metal", "vulkan", "opencl")  # in the order in which "auto" tries them
 DEVICES = ("cpu", "reference", "auto", *GPUS)
@@ -42,14 +42,14 @@ def open_gpu(name: str) -> Device:
 @functools.cache
 def _opened(name: str) -> Device:
     if name == "cuda":
-        from strida.backends.gpu.cuda import CudaDevice
+        from strida.devices.cuda import CudaDevice
 
         return CudaDevice()
     if name == "opencl":
-        from strida.backends.gpu.opencl import OpenClDevice
+        from strida.devices.opencl import OpenClDevice
 
         return OpenClDevice()
-    from strida.backends.gpu.webgpu import WebGpuDevice
+    from strida.devices.webgpu import WebGpuDevice
 
     return WebGpuDevice(name.capitalize())
 
@@ -76,7 +76,7 @@ class Runtime:
         if self.device in GPUS:
             open_gpu(self.device)
         if self.device != "reference":
-            from strida.backends.cpu.pool import Pool
+            from strida.devices.thread_pool import Pool
 
             # More threads than cores could only take turns.
             self._pool = Pool.shared(min(self.threads, available_cores()))
@@ -91,7 +91,7 @@ class Runtime:
         if self.device == "reference":
             if pins:
                 raise InputError("the reference device evaluates every node itself, so it takes no placement")
-            from strida.backends.reference import ReferenceBackend
+            from strida.runtime.reference import ReferenceBackend
 
             return ReferenceBackend()
         pins = dict(pins or {})
@@ -100,10 +100,10 @@ class Runtime:
 
     def _backend_on(self, name: str, precision: str) -> Backend:
         if name == "cpu":
-            from strida.backends.cpu.backend import CpuBackend
+            from strida.devices.cpu import CpuBackend
 
             return CpuBackend(self._pool, precision)
-        from strida.backends.gpu.backend import CudaBackend, GpuBackend
+        from strida.devices.gpu_backend import CudaBackend, GpuBackend
 
         device = open_gpu(name)
         # PoCL has a cache of its own, and takes three times as long to compile when it is asked for a binary.

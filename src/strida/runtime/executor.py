@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from strida.backends.interface import Backend, DeviceArray, Program, Run
-from strida.backends.placement import PlacedProgram
 from strida.errors import ModelError
+from strida.executable.run import Backend, DeviceArray, Program, Run
 from strida.ir.graph import Graph, TensorInfo
 from strida.ir.invariants import without_carried_invariants
 from strida.ir.sizes import hint
@@ -21,6 +20,7 @@ from strida.ops.lowering import Environment, Outline, info_of_value, run_on_host
 from strida.ops.registry import host_step_of, lowering_of
 from strida.reference import value_of
 from strida.runtime import flow
+from strida.runtime.placement import PlacedProgram
 from strida.runtime.plan import Advice, Plan, Position
 from strida.runtime.planner import Planner
 from strida.runtime.segment import Segment

@@ -8,9 +8,9 @@ from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from strida.backends.dlpack import from_dlpack
-from strida.backends.interface import DeviceArray
+from strida.devices.dlpack import from_dlpack
 from strida.errors import InputError
+from strida.executable.run import DeviceArray
 from strida.ir.dtypes import STRING, Array, DType, is_float, is_integer
 from strida.ir.graph import TensorInfo
 

@@ -13,8 +13,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from strida.backends.interface import Observer, Run, Switch
 from strida.errors import InputError, LimitError, ModelError
+from strida.executable.run import Observer, Run, Switch
 from strida.ir.dtypes import STRING
 from strida.ir.graph import Graph, TensorInfo
 from strida.runtime.compiled import Compiled

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from strida.backends.interface import DeviceArray, Program
+from strida.executable.run import DeviceArray, Program
 from strida.ir.dtypes import DType
 from strida.ir.guards import Guard
 from strida.ir.sizes import Shape, Sym

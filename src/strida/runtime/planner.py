@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from strida.backends.interface import Backend, DeviceArray, Run
 from strida.errors import LimitError
+from strida.executable.run import Backend, DeviceArray, Run
 from strida.ir import guards
 from strida.ir.dtypes import STRING, Array
 from strida.ir.primitives import Input

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from strida.backends.interface import Launch, Run
+from strida.executable.run import Launch, Run
 from strida.runtime.locks import Lock
 from strida.runtime.plan import SEED, Plan
 from strida.runtime.progress import compiling

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from strida.backends.interface import Launch
+from strida.executable.run import Launch
 from strida.ir.graph import TensorInfo
 from strida.runtime.plan import SEED
 from strida.runtime.segment import MAX_BINDINGS, Binding

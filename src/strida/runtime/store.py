@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from strida.backends import codec
-from strida.backends.interface import StoringBackend
 from strida.errors import ModelError
+from strida.executable import codec
+from strida.executable.run import StoringBackend
 from strida.formats.files import ModelFile, digest_of
 from strida.ir.dtypes import ALIGNMENT, Array
 from strida.ir.graph import TensorInfo

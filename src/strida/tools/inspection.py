@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from strida import formats
-from strida.backends.interface import StepInfo
 from strida.errors import UnsupportedError
+from strida.executable.run import StepInfo
 from strida.formats.files import ModelFile
 from strida.ir.graph import Graph, Node, TensorInfo
 from strida.ops.functions import is_supported

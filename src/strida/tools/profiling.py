@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from strida.backends.interface import StepInfo
+from strida.executable.run import StepInfo
 from strida.ir.sizes import evaluate
 from strida.lazy import lazy
 from strida.runtime.model import Model

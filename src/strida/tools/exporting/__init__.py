@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from strida.api import load
-from strida.backends.cpu.backend import CpuBackend
+from strida.devices.cpu import CpuBackend
 from strida.errors import InputError
 from strida.runtime.model import Model
 from strida.tools.exporting import glue, sources

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from strida.backends.cpu import runner
-from strida.backends.cpu.assembly import FAILURE_ADDRESS, FIRST_ARRAY
-from strida.backends.cpu.runner import WORTH_SHARING, Register
+from strida.codegen.kernel.ir import I32, I64, U8, U64, Builder, Index, Value
+from strida.codegen.kernel.llvm import Function, emit
+from strida.executable import interpreter as runner
+from strida.executable.format import FAILURE_ADDRESS, FIRST_ARRAY
+from strida.executable.interpreter import WORTH_SHARING, Register
 from strida.ir.dtypes import ALIGNMENT
 from strida.ir.sizes import round_up
-from strida.kernel.ir import I32, I64, U8, U64, Builder, Index, Value
-from strida.kernel.llvm import Function, emit
 from strida.runtime.plan import SEED
 from strida.tools.exporting import threads
 from strida.tools.exporting.linking import link, table

@@ -6,10 +6,10 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from strida.backends.cpu import jit
-from strida.backends.cpu.target import Target
-from strida.kernel.ir import I64, Builder, Value
-from strida.kernel.llvm import Function
+from strida.codegen.cpu import jit
+from strida.codegen.cpu.target import Target
+from strida.codegen.kernel.ir import I64, Builder, Value
+from strida.codegen.kernel.llvm import Function
 
 
 def table(k: Builder, words: Sequence[int | Function]) -> Value:

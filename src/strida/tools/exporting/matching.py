@@ -5,10 +5,10 @@ from __future__ import annotations
 import enum
 from collections.abc import Sequence
 
-from strida.backends.cpu.runner import floor_divide
+from strida.codegen.kernel.ir import BOOL, F64, I64, Builder, Type, Value
+from strida.executable.interpreter import floor_divide
 from strida.ir.guards import Guard
 from strida.ir.sizes import Atom, Size, Sym
-from strida.kernel.ir import BOOL, F64, I64, Builder, Type, Value
 from strida.runtime.plan import Pattern
 from strida.tools.exporting.package import Status
 from strida.tools.exporting.threads import fail_if, is_null

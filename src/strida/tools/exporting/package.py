@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from strida.backends.cpu.target import Target
-from strida.backends.weights import ConstantStore
+from strida.codegen.constants import ConstantStore
+from strida.codegen.cpu.target import Target
 from strida.errors import InputError, UnsupportedError
 from strida.ir.dtypes import ALIGNMENT, Array
 from strida.runtime.model import Model

@@ -6,18 +6,18 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
-from strida.backends.cpu.assembly import Assembly
-from strida.backends.cpu.draft import Draft
-from strida.backends.cpu.target import Target
-from strida.backends.interface import Run, Switch
-from strida.backends.weights import ConstantStore
+from strida.codegen.constants import ConstantStore
+from strida.codegen.cpu.pipeline import Draft
+from strida.codegen.cpu.target import Target
+from strida.codegen.kernel.llvm import Function
 from strida.errors import InputError, UnsupportedError
+from strida.executable.format import Assembly
+from strida.executable.run import Run, Switch
 from strida.ir import guards
 from strida.ir.dtypes import Array
 from strida.ir.primitives import Input
 from strida.ir.sizes import hint
 from strida.ir.tensor import Tensor
-from strida.kernel.llvm import Function
 from strida.limits import PHYSICAL_MEMORY
 from strida.ops.context import NeedsValue
 from strida.ops.registry import host_step_of, lowering_of

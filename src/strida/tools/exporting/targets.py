@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from strida.backends.cpu.target import PRESETS, Target, native_target
+from strida.codegen.cpu.target import PRESETS, Target, native_target
 from strida.errors import InputError, UnsupportedError
 
 _ALIASES = {"amd64": "x86_64", "arm64": "aarch64"}

@@ -6,11 +6,11 @@ import enum
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from strida.backends.cpu import runner
-from strida.backends.cpu.runner import LINE, Shared
-from strida.backends.cpu.target import Target
-from strida.kernel.ir import I32, I64, Builder, Index, Value
-from strida.kernel.llvm import Function, emit
+from strida.codegen.cpu.target import Target
+from strida.codegen.kernel.ir import I32, I64, Builder, Index, Value
+from strida.codegen.kernel.llvm import Function, emit
+from strida.executable import interpreter as runner
+from strida.executable.interpreter import LINE, Shared
 from strida.tools.exporting.linking import table
 from strida.tools.exporting.package import Status
 

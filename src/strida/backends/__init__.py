@@ -1,1 +1,0 @@
-"""The targets that run primitives. `interface` says what each must offer."""

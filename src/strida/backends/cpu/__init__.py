@@ -1,1 +1,0 @@
-"""Native code for this processor, through LLVM."""

@@ -1,1 +1,0 @@
-"""One set of templates for every GPU, behind three thin runtimes."""

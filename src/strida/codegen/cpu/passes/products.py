@@ -1,0 +1,139 @@
+"""Turns matmuls and convolutions into the one form that the Gemm template runs."""
+
+from __future__ import annotations
+
+from strida.codegen.cpu.passes.codes import as_coded
+from strida.codegen.cpu.templates import amx
+from strida.codegen.cpu.templates.amx_gemm import AmxGemm
+from strida.codegen.cpu.templates.gemm import Gemm, Unpacking
+from strida.codegen.cpu.templates.tile import Tile
+from strida.codegen.operands import contiguous_rows, extended, merged_axes, padded_for, stays_inside, windows
+from strida.ir import build
+from strida.ir.dtypes import INT8, INT16, INT32, UINT8
+from strida.ir.primitives import Conv, MatMul, Window
+from strida.ir.sizes import Shape, Size, ceil_div, hint, product
+from strida.ir.tensor import Tensor
+from strida.passes.contractions import is_compressed
+from strida.passes.formula import Formula, unpacking
+from strida.passes.halves import as_stored
+
+_FEW_CHANNELS = 16  # below this, one tap is too short a run for the tile's loop
+
+
+def matmul(op: MatMul, tile: Tile) -> Tensor:
+    left, right = op.operands
+    # Trailing batch axes that share the right matrix are just more rows.
+    batched = next(n for n in range(right.rank - 1) if all(stride == 0 for stride in right.region.strides[n:-2]))
+    right = right.view(right.region.axes[:batched] + right.region.axes[-2:])
+    left, shift = _as_multiplied(left, tile)
+    left = contiguous_rows(left, tile.left_multiple)
+    rows = merged_axes(left.region.axes[batched:-1])
+    left = left.view([*left.region.axes[:batched], *rows, left.region.axes[-1]])
+    unpack, weights = _weights(right, tile, left.shape[-1])
+    layout = op.shape[:batched], tuple(size for size, _ in rows), None, False, unpack
+    result = _anchor(tile)(
+        op.dtype, op.shape, (left, build.full((), 0, left.dtype), *weights), op.flops, tile, *layout
+    ).tensor
+    return result - build.reduce("add", op.operands[1].cast(INT32), [-2]) * shift if shift else result
+
+
+def convolve(op: Conv, tile: Tile) -> Tensor:
+    image, weights, fill = op.operands
+    (image, shift), (fill, _) = _as_multiplied(image, tile), _as_multiplied(fill, tile)
+    fill = fill.cast(image.dtype)
+    depth, columns = weights.shape[-2], op.shape[-1] // op.groups
+    batch: Shape = (op.groups,) if op.groups > 1 else ()
+    left = image.reshape((*image.shape[:-1], *batch, depth))
+    left = contiguous_rows(left.move_axis(-2, 0) if batch else left, tile.left_multiple, fill)
+    right = extended(weights, -2, tile.left_multiple)
+    right = right.reshape((product(right.shape[:-1]), *batch, columns)).move_axis(0, -2)
+
+    rows = op.shape[:-1]
+    window: Window | None = op.window
+    if hint(depth) < _FEW_CHANNELS and not batch:  # with explicit padding, a whole row of taps is one run
+        left, window = padded_for(left, op.window, rows[1:], fill), None
+    if window is None or stays_inside(op):
+        axes = windows(left, op.window, rows[1:]).region.axes
+        row_axes, taps = merged_axes(axes[len(batch) : len(batch + rows)]), merged_axes(axes[len(batch + rows) :])
+        left = left.view(axes[: len(batch)] + row_axes + taps + [(1, 0)] * (taps[-1][1] != 1))
+        rows, window = tuple(size for size, _ in row_axes), None
+
+    unpack, packed = _weights(right, tile, left.shape[-1])
+    operands = left, fill.broadcast(left.shape[-1:]).copy() if window else fill, *packed
+    gemm = _anchor(tile)(
+        op.dtype, (*op.shape[:-1], *batch, columns), operands, op.flops, tile, batch, rows, window, True, unpack
+    )
+    result = gemm.tensor.reshape(op.shape)
+    return (
+        result - build.reduce("add", weights.cast(INT32), range(weights.rank - 1), False) * shift if shift else result
+    )
+
+
+def _anchor(tile: Tile) -> type[Gemm]:
+    return AmxGemm if tile.product == "amx" else Gemm
+
+
+def panels(right: Tensor, tile: Tile) -> Tensor:
+    """[..., depth, columns] as [..., panels, depth * tile.columns], in the order in which a tile reads it."""
+    batch = right.shape[:-2]
+    axes = right.region.axes
+    right = right.view([(1 if stride == 0 else size, stride) for size, stride in axes[:-2]] + axes[-2:])
+    right = extended(extended(right, -2, tile.packing), -1, tile.columns)
+    *lead, depth, columns = right.shape
+    split = right.reshape((*lead, depth // tile.packing, tile.packing, columns // tile.columns, tile.columns))
+    packed = split.transpose([*range(len(lead)), -2, -4, -1, -3]).copy()
+    shape = (columns // tile.columns, depth * tile.columns)
+    return packed.reshape((*lead, *shape)).broadcast((*batch, *shape))
+
+
+def _as_multiplied(left: Tensor, tile: Tile) -> tuple[Tensor, int]:
+    """The left operand in the type that the processor multiplies, and how much that added to each element."""
+    match tile.product:
+        case "bfloat16":
+            return as_stored(left).cast(amx.bfloat16()), 0
+        case "amx":
+            stored = as_stored(left)
+            return stored if stored.dtype == amx.bfloat16() else left, 0
+        case "pairs":
+            return left.cast(INT16), 0
+        case "unsigned fours" | "small fours" if left.dtype == INT8:
+            return (left ^ -128).bitcast(UINT8), 128
+        case "signed fours" if left.dtype == UINT8:
+            return (left ^ 128).bitcast(INT8), -128
+    return left, 0
+
+
+def _weights(right: Tensor, tile: Tile, run: Size) -> tuple[Unpacking, list[Tensor]]:
+    """Packed panels; or how to unpack them and from what, for a matrix that is compressed or made at run time.
+
+    The depth is made of runs, along each of which the left operand is contiguous.
+    """
+    if tile.product == "amx":
+        *batch, depth, columns = right.shape
+        runs = extended(right.cast(amx.bfloat16()).reshape((*batch, depth // run, run, columns)), -2, amx.SIDE)
+        return None, [panels(runs.reshape((*batch, product(runs.shape[-3:-1]), columns)), tile)]
+    if tile.packing > 1:
+        return None, [panels(right if "fours" in tile.product else _as_multiplied(right, tile)[0], tile)]
+    batched = right.rank - 2
+    if not right.unbroadcast().is_constant:
+        return tuple(Formula.of(right).terms), [_by_panel(right, batched, tile)]
+    if not batched and tile.product == "float32" and (coded := as_coded(right)):
+        words = panels(coded.packed, tile._replace(product="unsigned fours"))  # four bytes to a lane
+        return coded.coding, [words, *(_stored_by_panel(x, 0, tile) for x in coded.parameters)]
+    formula = unpacking(right) if is_compressed(right) else None
+    if formula is None or not formula.reads or len(formula.terms) == 1:
+        return None, [panels(right, tile)]
+    return tuple(formula.terms), [_stored_by_panel(x, batched, tile) for x in formula.reads]
+
+
+def _stored_by_panel(x: Tensor, batched: int, tile: Tile) -> Tensor:
+    """`_by_panel`, in whole panels and in the order in which the kernel walks it."""
+    stored = x.unbroadcast() if x.region.strides[-1] == 0 else extended(x.unbroadcast(), -1, tile.columns)
+    return _by_panel(stored, batched, tile).unbroadcast().copy().broadcast(_by_panel(x, batched, tile).shape)
+
+
+def _by_panel(x: Tensor, batched: int, tile: Tile) -> Tensor:
+    """[batch..., depth..., columns] as [batch..., panels, depth..., tile.columns]. The last panel may overhang."""
+    *axes, (columns, stride) = x.region.axes
+    across = (ceil_div(columns, tile.columns), stride * tile.columns)
+    return x.view([*axes[:batched], across, *axes[batched:], (tile.columns, stride)])

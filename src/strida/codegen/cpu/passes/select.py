@@ -1,0 +1,141 @@
+"""Chooses a template for each contraction and window.
+
+Arranging the operands for it is itself written in primitives, so constant folding does that for weights, and
+fusion for the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from strida.codegen.cpu.passes import products, sliding
+from strida.codegen.cpu.target import Target
+from strida.codegen.cpu.templates import amx_attention, attention, winograd
+from strida.codegen.cpu.templates.tile import Product, Tile
+from strida.codegen.operands import in_memory, product_as_reduction
+from strida.errors import UnsupportedError
+from strida.ir.dtypes import FLOAT32, FLOAT64, INT8, UINT8
+from strida.ir.primitives import Conv, MatMul, Pool, Scan, Scatter, Sort, Suppress
+from strida.ir.sizes import Size, hint, product
+from strida.ir.tensor import Buffer, Map, Tensor
+from strida.passes.attention import Attention
+from strida.passes.contractions import is_compressed
+from strida.passes.rewrite import rewrite
+from strida.passes.simplify import merged_offsets
+from strida.reference import value_of
+
+_FEWEST_COLUMNS = 8  # with fewer, bfloat16 gains nothing
+_DEPTH_STEP = 16  # slices of the channels begin on a cache line
+
+Contraction = TypeVar("Contraction", MatMul, Conv)
+
+
+def select(results: Sequence[Tensor], target: Target) -> list[Tensor]:
+    def rule(op: Buffer) -> Tensor | None:
+        if op.constant:
+            return None
+        if isinstance(op, MatMul | Conv | Pool | Attention | Scan | Sort | Suppress | Scatter):
+            op.operands = tuple(map(in_memory, op.operands))
+        match op:
+            case MatMul():
+                return _matmul(op, target)
+            case Conv():
+                return _conv(op, target)
+            case Pool():
+                return sliding.pool(op)
+            case Attention():
+                return amx_attention.on_matrix_unit(op) if read_as_bfloat16(op, target) else attention.tiled(op, target)
+            case Map():  # an integer product may have brought a correction of its own
+                return merged_offsets(op)
+        return None
+
+    return rewrite(results, rule)
+
+
+def _tile(op: MatMul | Conv, columns: Size, target: Target) -> Tile | None:
+    left, right = op.operands[:2]
+    kind: Product
+    if left.dtype in (INT8, UINT8):
+        kind = target.integer_dot if right.dtype == INT8 else "pairs"
+        if kind == "pairs" and target.is_x86 and target.vector_bytes > 16 and _cannot_saturate(right):
+            kind = "small fours"
+    elif left.dtype == FLOAT32:
+        kind = "float32" if not read_as_bfloat16(op, target) else "amx" if target.has_matrix_unit else "bfloat16"
+    elif left.dtype == FLOAT64:
+        kind = "float64"
+    else:
+        return None
+    return Tile.choose(target, kind, columns)
+
+
+def read_as_bfloat16(op: Buffer, target: Target) -> Sequence[Tensor]:
+    """The operands, other than weights, that its kernel would round before it multiplies them."""
+    if not (target.has_matrix_unit or target.multiplies_bfloat16) or op.dtype != FLOAT32:
+        return ()
+    if isinstance(op, Attention):
+        return op.operands[:3] if target.has_matrix_unit and amx_attention.fits(op) else ()
+    if not isinstance(op, MatMul | Conv) or (isinstance(op, Conv) and sliding.is_narrow(op, target)):
+        return ()
+    weights, columns = op.operands[1], op.shape[-1] // (op.groups if isinstance(op, Conv) else 1)
+    plain = weights.unbroadcast().is_constant and not is_compressed(weights) and isinstance(weights.shape[-2], int)
+    return op.operands[:1] if plain and hint(columns) >= _FEWEST_COLUMNS else ()
+
+
+def _cannot_saturate(weights: Tensor) -> bool:
+    """vpmaddubsw adds two byte products in 16 bits, which is exact for the 7-bit weights that many models keep to."""
+    weights = weights.unbroadcast()
+    if weights.dtype != INT8 or not weights.is_constant:
+        return False
+    values = value_of(weights)
+    return bool(values.min() >= -64 and values.max() <= 64)
+
+
+def _matmul(op: MatMul, target: Target) -> Tensor:
+    left, right = op.operands
+    tile = _tile(op, op.shape[-1], target)
+    reuse = product(size for size, stride in right.region.axes[:-2] if stride == 0) * op.shape[-2]
+    worth_packing = right.unbroadcast().is_constant or (tile and hint(reuse) > tile.rows // 2)
+    if tile and worth_packing and op.shape[-1] != 1:
+        return _summed([products.matmul(part, tile) for part in _split_depth(op, tile)])
+    return product_as_reduction(left, right, op.dtype)
+
+
+def _conv(op: Conv, target: Target) -> Tensor:
+    weights = op.operands[1]
+    if sliding.is_narrow(op, target):
+        return sliding.convolve(op, target)
+    tile = _tile(op, op.shape[-1] // op.groups, target)
+    if tile is None:
+        raise UnsupportedError(f"{op.origin}: convolution of {op.operands[0].dtype} is not supported")
+    patch = winograd.cheapest_patch(op, tile) if weights.is_constant and not is_compressed(weights) else None
+    if patch:
+        return winograd.convolve(op, tile, patch)
+    return _summed([products.convolve(part, tile) for part in _split_depth(op, tile)])
+
+
+def _split_depth(op: Contraction, tile: Tile) -> list[Contraction]:
+    """Products over slices of the channels, if a panel of the whole would not stay in the cache while it is reused."""
+    left, right, *rest = op.operands
+    depth, reuse = left.shape[-1], hint(product(op.shape[:-1]))
+    panel_bytes = hint(op.flops // op.size) // 2 // tile.packing * tile.columns * tile.word.bits // 8
+    needed = -(-panel_bytes // (tile.target.cache_bytes // 4))
+    if (
+        tile.product == "amx"
+        or needed <= 1
+        or reuse <= tile.rows
+        or depth != right.shape[-2]
+        or not right.unbroadcast().is_constant
+    ):
+        return [op]
+    count = next((count for count in range(needed, 2 * needed + 1) if depth % (count * _DEPTH_STEP) == 0), 1)
+    size = depth // count
+    return [
+        replace(op, operands=(left.slice(-1, n * size, size), right.slice(-2, n * size, size), *rest))
+        for n in range(count)
+    ]
+
+
+def _summed(parts: Sequence[Tensor]) -> Tensor:
+    return sum(parts[1:], parts[0])

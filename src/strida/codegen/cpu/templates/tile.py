@@ -1,0 +1,194 @@
+"""The register tile: the innermost product that matmul, convolution, Winograd and attention all call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from strida.codegen.cpu.kernel import Kernel
+from strida.codegen.cpu.target import IntegerDot, Target
+from strida.codegen.cpu.templates import amx
+from strida.codegen.kernel.ir import BF16, F32, F64, I8, I16, I32, I64, U8, Builder, Index, Type, Value
+from strida.codegen.kernel.llvm import Function, emit
+from strida.ir.dtypes import ALIGNMENT
+from strida.ir.sizes import Size, ceil_div, hint
+
+Product = Literal["float32", "float64", "bfloat16", "amx", "small fours"] | IntegerDot
+
+_UNROLL = 4
+_MAX_ROWS = 10  # each row needs a general register for its pointer
+_CHAINS = 8  # two multiply-adds can start every cycle, and each takes four
+
+
+class Prefetch(NamedTuple):
+    """Memory to fetch into the second-level cache, `lines` at a time, once for each round of the unrolled loop."""
+
+    start: Value
+    stride: Index
+    lines: int
+
+
+class Tile(NamedTuple):
+    """`rows` x `vectors` accumulators. A word is one float, or the group of integers that one lane multiplies."""
+
+    target: Target
+    product: Product
+    rows: int
+    vectors: int
+
+    @classmethod
+    def choose(cls, target: Target, product: Product, columns: Size) -> Tile:
+        """The shape that fills the registers and wastes least on padding `columns`."""
+        if product == "amx":
+            return cls(target, product, amx.SIDE, amx.SIDE * 4 // target.vector_bytes)
+        # Registers for a broadcast word, for a product on its way to the sum, and for a constant.
+        spare = {"pairs": 2, "small fours": 3}.get(product, 1 if target.has_fma or "float" not in product else 2)
+        shapes = [(min((target.registers - spare) // count - 1, _MAX_ROWS), count) for count in range(1, 5)]
+
+        def cost(tile: Tile) -> float:
+            loads_per_product = 1 / tile.rows + 1 / tile.vectors
+            return -(-hint(columns) // tile.columns) * tile.columns * (1 + loads_per_product / 2)
+
+        return min((cls(target, product, rows, count) for rows, count in shapes if rows >= 4), key=cost)
+
+    @property
+    def word(self) -> Type:
+        return {"float32": F32, "float64": F64, "bfloat16": F32, "amx": F32}.get(self.product, I32)
+
+    @property
+    def packing(self) -> int:
+        """How many of the operands' elements make a word."""
+        return {"float32": 1, "float64": 1, "bfloat16": 2, "amx": 2, "pairs": 2}.get(self.product, 4)
+
+    @property
+    def left_multiple(self) -> int:
+        """To which the rows of the left operand are padded. The matrix unit's kernel pads them as it packs them."""
+        return 1 if self.product == "amx" else self.packing
+
+    @property
+    def lanes(self) -> int:
+        return self.target.vector_bytes * 8 // self.word.bits
+
+    def is_low(self, rows: int) -> bool:
+        """Whether so few rows leave the multipliers waiting."""
+        return 2 * rows * self.vectors <= _CHAINS
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    def prefetching(self, k: Kernel, panel: Value, depth: Size, row: Value, block: Size) -> Prefetch:
+        """Each tile in a block of rows fetches its share of the next panel, so weights arrive at an even pace."""
+        step = ceil_div(self.columns * self.word.bits // 8, block // self.rows)
+        following = (panel + k.size(depth * self.columns)).cast(U8.pointer)
+        lines = 1 << (hint(ceil_div(step * _UNROLL, ALIGNMENT)) - 1).bit_length()
+        return Prefetch(following + row // self.rows * k.size(step * depth), k.size(step * _UNROLL), lines)
+
+    def multiply(
+        self,
+        k: Builder,
+        rows: tuple[Index, Size],
+        table: Value,
+        panel: Value,
+        result: Value,
+        depth: Index,
+        taps: Index = 1,
+        step: Index | None = None,
+        ahead: Prefetch | None = None,
+    ) -> None:
+        """result[row][column] = the sum over taps t and depth d of table[t][row][d * step] * panel[t][d][column].
+
+        `rows` is how many rows are left, and how many there are in all; the last tile computes fewer. The table
+        always has `self.rows` valid pointers for each tap.
+        """
+        left, count = rows
+        start, stride, lines = ahead or Prefetch(panel, 0, 0)
+        args = [k.value(x) for x in (table, panel, result, depth, taps, 1 if step is None else step, start, stride)]
+
+        def call(heights: list[int]) -> None:
+            function = _tile_function(self, heights[0], step is not None, lines)
+            if len(heights) == 1:
+                k.effect("call", args, function)
+                return
+            with k.when(k.value(left) > heights[1]):
+                k.effect("call", args, function)
+            with k.otherwise():
+                call(heights[1:])
+
+        heights = [min(count, self.rows), count % self.rows] if isinstance(count, int) else [self.rows, self.rows // 2]
+        call(list(dict.fromkeys(filter(None, heights))))
+
+
+def dot(target: Target, product: Product, total: Value, a: Value, b: Value) -> Value:
+    """`total + a * b` on vectors of words."""
+    k, bits = total.builder, total.type.lanes * 32
+    native = target.is_x86 and bits == 8 * target.vector_bytes
+    if product == "bfloat16":
+        return k.emit("call", total.type, (total, a.bitcast(BF16), b.bitcast(BF16)), "llvm.x86.avx512bf16.dpbf16ps.512")
+    if "float" in product:
+        return k.fma(a, b, total)
+    if product == "unsigned fours":
+        return k.emit("call", total.type, (total, a.bitcast(U8), b.bitcast(I8)), f"llvm.x86.avx512.vpdpbusd.{bits}")
+    if product == "signed fours":
+        return k.emit("call", total.type, (total, a.bitcast(I8), b.bitcast(I8)), "llvm.aarch64.neon.sdot.v4i32.v16i8")
+    if product == "small fours":  # see `strida.codegen.cpu.passes.select`
+        name = {256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}[bits]
+        a = k.emit("call", I16.wide(bits // 16), (a.bitcast(U8), b.bitcast(I8)), f"llvm.x86.{name}")
+        b = k.value(1, a.type)
+    if native:
+        name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
+        return total + k.emit("call", total.type, (a.bitcast(I16), b.bitcast(I16)), f"llvm.x86.{name}")
+    products = a.bitcast(I16).cast(I32) * b.bitcast(I16).cast(I32)
+    even, odd = (k.shuffle(products, products, range(first, products.type.lanes, 2)) for first in (0, 1))
+    return total + even + odd
+
+
+def pinned(target: Target, x: Value) -> Value:
+    """`x`, computed by this point and no load moved past it. Left alone, LLVM hoists loads until sums spill."""
+    whole = x.type.bits * x.type.lanes == 8 * target.vector_bytes
+    register = "v" if target.is_x86 else "w" if target.is_arm else None
+    return x.builder.emit("pin", x.type, (x,), register) if register and whole else x
+
+
+@functools.lru_cache(maxsize=256)
+def _tile_function(tile: Tile, height: int, strided: bool, lines: int) -> Function:
+    word, lanes = tile.word, tile.lanes
+    k = Builder([word.pointer.pointer, word.pointer, word.pointer, I64, I64, I64, U8.pointer, I64])
+    table, panel, result, depth, taps, step, first_ahead, ahead_step = k.parameters
+    # A low tile has too few sums to hide the latency, so successive steps add to copies of them.
+    copies = max(1, min(_UNROLL, _CHAINS // (height * tile.vectors)))
+    cells = [(row, vector) for row in range(height) for vector in range(tile.vectors)]
+    sums = [{cell: k.variable(0, word.wide(lanes)) for cell in cells} for _ in range(copies)]
+    ahead = k.variable(first_ahead)
+
+    def advance(weights: Value, rows: list[Value], places: Sequence[Value]) -> None:
+        for number, place in enumerate(places):
+            for line in range(number, lines, _UNROLL) if len(places) > 1 else ():
+                k.effect("prefetch", (ahead.load() + line * ALIGNMENT,), 2)
+            columns = [(weights + place * tile.columns + vector * lanes).load(lanes) for vector in range(tile.vectors)]
+            for row, start in enumerate(rows):
+                a = (start + (place * step if strided else place)).load().splat(lanes)
+                for vector, b in enumerate(columns):
+                    total = sums[number % copies][row, vector]
+                    total.store(pinned(tile.target, dot(tile.target, tile.product, total.load(), a, b)))
+
+    # Unrolled, a strided loop would need a register for each row and step.
+    unrolled, rounds = k.value(0) if strided else depth & -_UNROLL, depth // _UNROLL
+    for tap in k.range(0, taps):
+        rows = [(table + tap * tile.rows + row).load() for row in range(height)]
+        weights = panel + tap * depth * tile.columns
+        if tile.is_low(height) and not (lines or strided):
+            # A low tile waits for its weights, and the processor fetches several distant streams faster than one.
+            for first in k.range(0, rounds):
+                advance(weights, rows, [first + rounds * part for part in range(_UNROLL)])
+        elif not strided:
+            for first in k.range(0, unrolled, _UNROLL):
+                advance(weights, rows, [first + offset for offset in range(_UNROLL)])
+                ahead.store(ahead.load() + ahead_step)
+        for first in k.range(unrolled, depth):
+            advance(weights, rows, [first])
+    for row, vector in cells:
+        first, *others = (copy[row, vector].load() for copy in sums)
+        (result + (row * tile.columns + vector * lanes)).store(sum(others, first))
+    return emit(k, "tile")

@@ -1,0 +1,1 @@
+"""Kernels for GPUs, in any of their languages."""

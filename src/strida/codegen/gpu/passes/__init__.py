@@ -1,0 +1,1 @@
+"""The rewrites that only GPUs want, ending with the choice of templates."""

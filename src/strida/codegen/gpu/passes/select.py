@@ -1,0 +1,201 @@
+"""Chooses a template for each contraction and window, and arranges its operands in primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from strida.codegen.gpu.kernel import divides, is_aligned
+from strida.codegen.gpu.target import Target
+from strida.codegen.gpu.templates import tiling
+from strida.codegen.gpu.templates.attention import BlockAttention
+from strida.codegen.gpu.templates.products import Product
+from strida.codegen.gpu.templates.stencil import Stencil
+from strida.codegen.gpu.templates.tensor_attention import HEAD_STEP, TensorAttention
+from strida.codegen.gpu.templates.tensor_cores import CHUNK, TensorProduct
+from strida.codegen.operands import (
+    channel_per_output,
+    extended,
+    in_memory,
+    merged_axes,
+    product_as_reduction,
+    stays_inside,
+    windows,
+)
+from strida.ir import build
+from strida.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, is_half
+from strida.ir.primitives import Conv, MatMul, Pool, Reduce, Scan, Scatter, Sort, Window
+from strida.ir.sizes import Shape, Size, hint, product
+from strida.ir.tensor import Buffer, Tensor, apply
+from strida.passes.attention import Attention
+from strida.passes.contractions import is_compressed, unfolded
+from strida.passes.halves import as_stored
+from strida.passes.rewrite import rewrite, scalar_of
+
+_FEW = 4  # rows or columns, which reuse too little to be worth tiles
+_LONG_ROW = 1 << 14  # elements; one group of threads should take no more than this while others idle
+_OPEN_SIZE = 64  # an open size is planned as at least this, as later calls may bring far more than the first
+
+
+def select(results: Sequence[Tensor], target: Target, half: DType | None) -> list[Tensor]:
+    """`half` is the type in which float32 operands may be rounded."""
+    return rewrite(results, _Selector(target, half).rule)
+
+
+class _Selector:
+    def __init__(self, target: Target, half: DType | None) -> None:
+        self.target, self.half = target, half
+
+    def rule(self, op: Buffer) -> Tensor | None:
+        if op.constant:
+            return None
+        if isinstance(op, MatMul | Conv | Pool | Attention | Scan | Sort | Scatter):
+            op.operands = tuple(map(in_memory, op.operands))
+        match op:
+            case MatMul():
+                return self.matmul(op)
+            case Conv() if op.operands[1].shape[-2] == 1 and op.groups > 1:
+                image, weights = as_stored(channel_per_output(op)), op.operands[1].select(-2, 0).copy()
+                return Stencil(op.dtype, op.shape, (image, op.operands[2], weights), op.flops, "add", op.window).tensor
+            case Conv():
+                return self.conv(op)
+            case Pool():
+                operands = as_stored(op.operands[0]), build.full((), build.identity_of(op.op, op.dtype), op.dtype)
+                return Stencil(op.dtype, op.shape, operands, op.flops, op.op, op.window).tensor
+            case Attention():
+                return self.attention(op)
+            case Reduce():
+                return _in_two_rounds(op, self.target)
+            case Scatter(op=None):
+                return _last_update_wins(op)
+        return None
+
+    def stored(self, x: Tensor) -> Tensor:
+        """An operand in the type in which it will lie in memory."""
+        if x.unbroadcast().is_constant and is_compressed(x):
+            x = unfolded(x)
+        elif not (x := as_stored(x)).unbroadcast().is_constant:
+            return x
+        return x.cast(self.half) if self.half and x.dtype == FLOAT32 else x
+
+    def for_tensor_cores(self, *operands: Tensor) -> list[Tensor] | None:
+        """The operands as halves of one type, if that loses nothing that the precision promises."""
+        half = self.half or operands[0].dtype
+        allowed = (half, FLOAT32) if self.half else (half,)
+        if self.target.has_tensor_cores and is_half(half) and all(x.dtype in allowed for x in operands):
+            return [x.cast(half) for x in operands]
+        return None
+
+    def matmul(self, op: MatMul) -> Tensor:
+        left, right = op.operands
+        # Trailing batch axes that share the right matrix are just more rows.
+        batched = next(n for n in range(right.rank - 1) if all(stride == 0 for stride in right.region.strides[n:-2]))
+        thin = any(isinstance(size, int) and size <= _FEW for size in (product(op.shape[batched:-1]), op.shape[-1]))
+        if thin or not (op.dtype in (FLOAT32, FLOAT64) or (op.dtype == INT32 and left.dtype.itemsize == 1)):
+            return product_as_reduction(left, self.streamed(right, op.dtype), op.dtype)
+        left, right = self.stored(left), self.stored(right.view(right.region.axes[:batched] + right.region.axes[-2:]))
+        if halves := isinstance(left.shape[-1], int) and self.for_tensor_cores(left, right):
+            left, right = _in_chunks(halves[0]), _in_chunks(halves[1].move_axis(-1, -2)).move_axis(-1, -2)
+        rows = merged_axes(left.region.axes[batched:-1])
+        left = left.view([*left.region.axes[:batched], *rows, left.region.axes[-1]])
+        operands = left, right, build.full((), 0, left.dtype)
+        return self.product(op, operands, op.shape, tuple(size for size, _ in rows), None, bool(halves))
+
+    def streamed(self, right: Tensor, dtype: DType) -> Tensor:
+        """A matrix whose elements are each read once. Weights stay small, and lie along the depth."""
+        if not right.unbroadcast().is_constant:
+            return right
+        if is_compressed(right):
+            return unfolded(right)
+        small = _laid_along(self.stored(right), -2)
+        wide = small.cast(dtype)
+        wide.buffer.constant = small.dtype == dtype
+        return wide
+
+    def conv(self, op: Conv) -> Tensor:
+        image, weights = map(self.stored, op.operands[:2])
+        fill, columns = op.operands[2], op.shape[-1] // op.groups
+        batch: Shape = (op.groups,) if op.groups > 1 else ()
+        left = image.reshape((*image.shape[:-1], *batch, weights.shape[-2]))
+        left = left.move_axis(-2, 0) if batch else left
+        if halves := scalar_of(fill) == 0 and self.for_tensor_cores(left, weights):
+            left, weights = _in_chunks(halves[0]), extended(halves[1], -2, CHUNK)
+        right = weights.reshape((product(weights.shape[:-1]), *batch, columns)).move_axis(0, -2)
+        right = _in_chunks(right.move_axis(-1, -2)).move_axis(-1, -2) if halves else right
+        rows = op.shape[:-1]
+        window: Window | None = op.window
+        if stays_inside(op):  # then a window is just a view
+            axes, window = windows(left, op.window, rows[1:]).region.axes, None
+            row_axes, taps = merged_axes(axes[len(batch) : len(batch + rows)]), merged_axes(axes[len(batch + rows) :])
+            left, rows = left.view(axes[: len(batch)] + row_axes + taps), tuple(size for size, _ in row_axes)
+        shape = (*op.shape[:-1], *batch, columns)
+        return self.product(op, (left, right, fill), shape, rows, window, bool(halves)).reshape(op.shape)
+
+    def product(
+        self,
+        op: MatMul | Conv,
+        operands: Sequence[Tensor],
+        shape: Shape,
+        rows: Shape,
+        window: Window | None,
+        tensor_cores: bool,
+    ) -> Tensor:
+        left, right, fill = operands
+        if not tensor_cores and right.unbroadcast().is_constant:
+            right = _laid_along(right, -1)
+        *batch, depth, columns = right.shape
+        problem = tiling.Problem(hint(product(batch)), _expected(product(rows)), _expected(columns), hint(depth))
+        tile = tiling.choose(self.target, problem, tensor_cores, 2 if tensor_cores else op.dtype.itemsize)
+        kind, layout = TensorProduct if tensor_cores else Product, (rows, window, isinstance(op, Conv))
+        parts = kind(op.dtype, (tile.splits, *shape), (left, right, fill), op.flops, tile, *layout).tensor
+        return sum((parts.select(0, number) for number in range(1, tile.splits)), parts.select(0, 0))
+
+    def attention(self, op: Attention) -> Tensor:
+        queries, keys, values = map(self.stored, op.operands[:3])
+        operands = [queries, keys.move_axis(-1, -2), values]
+        halves = all(hint(x.shape[-1]) % HEAD_STEP == 0 for x in operands) and self.for_tensor_cores(*operands)
+        kind, operands = (TensorAttention, list(map(_in_chunks, halves))) if halves else (BlockAttention, operands)
+        return kind(op.dtype, op.shape, (*operands, *op.operands[3:]), op.flops, op.score, op.zero_if_nan).tensor
+
+
+def _expected(size: Size) -> int:
+    return size if isinstance(size, int) else max(hint(size), _OPEN_SIZE)
+
+
+def _laid_along(x: Tensor, axis: int) -> Tensor:
+    """A copy that is contiguous along `axis`, and stores only once what `x` repeats."""
+    return x.unbroadcast().move_axis(axis, -1).copy().move_axis(-1, axis).broadcast(x.shape)
+
+
+def _in_chunks(x: Tensor) -> Tensor:
+    """With rows of aligned chunks, the last filled up with zeros."""
+    if is_aligned(x, -1, CHUNK) and divides(CHUNK, x.shape[-1]):
+        return x
+    once = x.unbroadcast().broadcast((*x.unbroadcast().shape[:-1], x.shape[-1]))
+    padded = extended(once.copy(), -1, CHUNK)  # the copy only sets the order in memory, and fuses away
+    return (padded if is_aligned(padded, -1, CHUNK) else padded.copy()).broadcast((*x.shape[:-1], padded.shape[-1]))
+
+
+def _in_two_rounds(op: Reduce, target: Target) -> Tensor | None:
+    """A group of threads takes a whole row, so a few long rows are first reduced in pieces."""
+    source, kept = op.operands[0], len(op.shape)
+    across = hint(op.shape[-1]) if kept and source.region.strides[kept - 1] == 1 else 1
+    groups = hint(op.size) // min(across, 32)  # rows that lie side by side share a group
+    wanted = min(4 * target.processors // groups, hint(source.size) // groups // _LONG_ROW)
+    for axis in range(kept, source.rank) if wanted > 3 else ():
+        size = source.shape[axis]
+        counts = [n for n in range(2, min(wanted, hint(size)) + 1) if divides(n, size)]
+        if counts:
+            pieces = source.reshape((*source.shape[:axis], counts[-1], size // counts[-1], *source.shape[axis + 1 :]))
+            partial = build.reduce(op.op, pieces, [n for n in range(kept, pieces.rank) if n != axis], keep=False)
+            return build.reduce(op.op, partial, [-1], keep=False)
+    return None
+
+
+def _last_update_wins(op: Scatter) -> Tensor:
+    """Threads race, so each element first learns the number of its last update, and then fetches that one."""
+    base, offsets, updates = op.operands
+    numbers = build.arange(updates.size).reshape(updates.shape).cast(INT32)
+    operands = build.full(op.shape, -1, INT32), offsets, numbers
+    last = Scatter(INT32, op.shape, operands, "max").tensor
+    picked = build.take(updates.reshape((updates.size,)), apply("max", last, 0).cast(INT64), 0)
+    return build.where(last < 0, base, picked)

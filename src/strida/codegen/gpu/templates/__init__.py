@@ -1,0 +1,1 @@
+"""The generators of kernels, and the parts that they are made of."""

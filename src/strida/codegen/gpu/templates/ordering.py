@@ -1,0 +1,88 @@
+"""The primitives whose elements depend on each other: scan, sort and scatter."""
+
+from __future__ import annotations
+
+from strida.codegen.gpu.kernel import Kernel
+from strida.codegen.gpu.templates.teams import RowTeams, team_size
+from strida.codegen.kernel import elementwise
+from strida.codegen.kernel.ir import I32, I64, U32, Value
+from strida.ir.build import identity_of
+from strida.ir.primitives import Scan, Scatter, Sort
+from strida.ir.sizes import ceil_div, product
+from strida.passes.schedule import Group
+
+LONGEST_SORT = 1 << 15  # the work grows with the square of a row's length
+_SHORT_SCAN = 64  # one thread takes this many elements sooner than a team could share them
+
+
+def scan(k: Kernel, group: Group) -> str:
+    """Each member of a team totals one stretch of the row, and then runs along it from the total before it."""
+    op = group.anchor
+    assert isinstance(op, Scan)
+    source, (*outer, length) = op.operands[0], op.shape
+    teams = RowTeams(k, product(outer), team_size(k, product(outer), length // _SHORT_SCAN))
+    k.await_inputs()
+    row = k.address(source) + k.offset(k.unravel(teams.row, outer), source.region.strides[:-1])
+    stretch = k.size(ceil_div(length, teams.size))
+    start = k.value(teams.member * stretch)
+    stop = k.min(start + stretch, k.size(length))
+    identity = k.value(identity_of(op.op, op.dtype), elementwise.value_type(op.dtype))
+    total = k.variable(identity)
+
+    def add(index: Value) -> None:
+        value = (row + index * k.size(source.region.strides[-1])).load()
+        total.store(elementwise.combine(op.op, total.load(), elementwise.from_stored(value, op.dtype)))
+
+    if teams.size > 1:
+        for index in k.range(start, stop):
+            add(index)
+
+        def earlier(distance: int) -> Value:
+            (value,) = teams.exchange(total.load(), [k.max(teams.member - distance, 0)])
+            return k.select(k.value(teams.member) >= distance, value, identity)
+
+        for power in range(teams.size.bit_length() - 1):
+            total.store(elementwise.combine(op.op, earlier(1 << power), total.load()))
+        total.store(earlier(1))
+    with k.provided(teams.is_real):
+        for index in k.range(start, stop):
+            add(index)
+            (k.address(op.tensor) + (teams.row * k.size(length) + index)).store(elementwise.to_stored(total.load()))
+    return "scan"
+
+
+def sort(k: Kernel, group: Group) -> str:
+    """Each element's thread counts those that precede it, which is its place."""
+    op = group.anchor
+    assert isinstance(op, Sort)
+    source = op.operands[0]
+    length, stride = map(k.size, source.region.axes[-1])
+    *outer, own = k.each(*source.shape)
+    row = k.address(source) + k.offset(outer, source.region.strides[:-1])
+    mine, place = (row + own * stride).load(), k.variable(0)
+    for index in k.range(0, length):
+        other = (row + index * stride).load()
+        low, high = (mine, other) if op.descending else (other, mine)
+        tied = k.select(low.ne(low) | high.ne(high), low.ne(low) & high.ne(high), low.eq(high))
+        precedes = k.select(tied, index < own, high.ne(high) | (~low.ne(low) & (low < high)))
+        place.store(place.load() + precedes.cast(I32))
+    with k.when(place.load() < k.size(op.shape[-1])):
+        result = k.address(op.tensor) + k.offset(outer, op.tensor.region.strides[:-1])
+        (result + place.load()).store(k.value(own).cast(I64))
+    return "sort"
+
+
+def scatter(k: Kernel, group: Group) -> str:
+    """Combines 32-bit updates atomically, in any order. An earlier step has copied the base."""
+    op = group.anchor
+    assert isinstance(op, Scatter) and op.op
+    indices = k.each(*op.operands[2].shape)
+    offset, update = ((k.address(x) + k.offset(indices, x.region.strides)).load() for x in op.operands[1:])
+    place = k.address(op.tensor) + offset.cast(I32)
+    expected = k.variable(place.load().bitcast(U32))
+    with k.repeat():
+        old = expected.load()
+        new = elementwise.combine(op.op, old.bitcast(update.type), update)
+        expected.store(k.emit("swap", U32, (place, old, new.bitcast(U32))))
+        k.leave_if(expected.load().eq(old))
+    return "scatter"

@@ -1,0 +1,99 @@
+"""How the templates read their operands: vectors where the layout allows, and windows that slide over an image."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from strida.codegen.gpu.kernel import Kernel, divides, is_aligned
+from strida.codegen.kernel import elementwise
+from strida.codegen.kernel.ir import Index, Value
+from strida.ir.dtypes import DType
+from strida.ir.primitives import Window
+from strida.ir.sizes import Shape, Size, never_negative, product
+from strida.ir.tensor import Tensor
+from strida.passes.rewrite import scalar_of
+
+
+def read(k: Kernel, x: Tensor, place: Value, lanes: int, dtype: DType) -> Value:
+    """Neighbours along the last axis of `x`, converted to `dtype`."""
+    if lanes == 1 or is_aligned(x, -1, lanes):
+        stored = place.load(lanes)
+    else:
+        stored = k.vector([(place + k.offset([lane], x.region.strides[-1:])).load() for lane in range(lanes)])
+    value = elementwise.from_stored(stored, x.dtype)
+    return value if x.dtype == dtype else k.convert(value, x.dtype, dtype)
+
+
+def read_row(k: Kernel, x: Tensor, row: Value, first: Index, lanes: int, step: int, dtype: DType) -> Value:
+    """Likewise from `first` on in the row that begins at `row`, with zeros where pieces of `step` overhang its end."""
+    length, stride = x.region.axes[-1]
+    if lanes > 1 and not divides(lanes, length):
+        return k.vector([read_row(k, x, row, first + lane, 1, step, dtype) for lane in range(lanes)])
+    inside = k.bounds(first, length, step)
+    return k.where(inside, read(k, x, row + k.where(inside, first, 0) * k.size(stride), lanes, dtype), 0)
+
+
+class Place(NamedTuple):
+    """Half of a position in an image: that of a window, or that within a window."""
+
+    offset: Index
+    coordinates: Sequence[Index]  # along each spatial axis
+    conditions: list[Value]
+
+
+class Windows:
+    """An image [N, spatial..., C] as a matrix, with a row for each window and a column for each tap and channel.
+
+    Without a window, the operand is a matrix already, though its rows and columns may each have several axes.
+    Either may have leading axes, of which `batch` picks one position.
+    """
+
+    def __init__(
+        self,
+        k: Kernel,
+        x: Tensor,
+        window: Window | None,
+        rows: Shape,
+        fill: Tensor,
+        dtype: DType,
+        batch: Sequence[Index] = (),
+    ) -> None:
+        self.k, self.x, self.window, self.rows, self.dtype = k, x, window, rows, dtype
+        self.shape, self.strides = x.shape[len(batch) :], x.region.strides[len(batch) :]
+        self.columns = (*window.kernel, x.shape[-1]) if window else self.shape[len(rows) :]
+        self.depth: Size = product(self.columns)
+        self.start = k.address(x) + k.offset(batch, x.region.strides[: len(batch)])
+        number = scalar_of(fill)
+        self.fill = read(k, fill, k.address(fill), 1, dtype) if number is None else number
+
+    def row(self, row: Index) -> Place:
+        k, indices = self.k, self.k.unravel(row, self.rows)
+        if self.window:
+            slides = zip(indices[1:], self.window.strides, self.window.before, strict=True)
+            indices[1:] = [index * stride - k.size(before) for index, stride, before in slides]
+        return Place(k.offset(indices, self.strides[: len(indices)]), indices[1:], [])
+
+    def column(self, column: Index, step: int) -> Place:
+        """Columns are visited in pieces of `step`, and those past the end read as padding."""
+        *taps, channel = self.k.unravel(column, self.columns)
+        return self.tap(taps, channel)._replace(conditions=self.k.bounds(column, self.depth, step))
+
+    def tap(self, taps: Sequence[Index], channel: Index) -> Place:
+        if self.window:
+            taps = [tap * gap for tap, gap in zip(taps, self.window.dilations, strict=True)]
+        return Place(self.k.offset([*taps, channel], self.strides[-len(taps) - 1 :]), taps, [])
+
+    def locate(self, row: Place, column: Place) -> tuple[Value, list[Value]]:
+        """A place that is safe to read, and the conditions under which it is the one that was meant."""
+        k, conditions = self.k, list(column.conditions)
+        if self.window:
+            axes = zip(row.coordinates, column.coordinates, self.shape[1:], self.rows[1:], *self.window, strict=False)
+            for corner, tap, size, count, taps, stride, gap, before in axes:
+                if before != 0 or not never_negative(size - 1 - (count - 1) * stride - (taps - 1) * gap):
+                    conditions.append(k.within(corner + tap, size))
+        return self.start + k.where(conditions, row.offset + column.offset, 0), conditions
+
+    def read(self, row: Place, column: Place, lanes: int) -> Value:
+        place, conditions = self.locate(row, column)
+        return self.k.where(conditions, read(self.k, self.x, place, lanes, self.dtype), self.fill)

@@ -1,0 +1,1 @@
+"""Where kernels run and tensors lie: a thin layer over the processor and over each GPU library."""

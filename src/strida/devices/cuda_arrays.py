@@ -1,0 +1,97 @@
+"""Tensors in CUDA's memory, which other libraries lend and borrow through DLPack."""
+
+from __future__ import annotations
+
+import math
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from strida.devices.device import Block
+from strida.devices.dlpack import DTYPES, is_dense, tensor_in
+from strida.errors import InputError
+from strida.executable.run import DeviceArray
+from strida.ir.dtypes import Array, DType, named
+
+if TYPE_CHECKING:
+    from strida.devices.cuda import CudaDevice
+
+_CUDA = 2  # DLPack's number for the kind of device
+_DEFAULT_STREAM = 1  # and for the stream that we use
+
+
+class CudaArray(DeviceArray):
+    """A dense tensor. Any library's `from_dlpack` takes it without a copy, and `np.asarray` copies it to the host."""
+
+    def __init__(self, device: CudaDevice, address: int, shape: tuple[int, ...], dtype: DType, owner: object) -> None:
+        self._device, self._address, self._owner = device, address, owner
+        self.shape, self.dtype = shape, dtype
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} {list(self.shape)} on {self._device.description}>"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        array = np.empty(self.shape, self.dtype)
+        if array.size:
+            self._device.read(self._address, array)
+        return np.asarray(array, dtype)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _CUDA, 0
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> Any:
+        """NumPy makes the capsule, of an array that it never reads. A run has finished, so no stream need wait."""
+        kind = next((pair for pair, name in DTYPES.items() if name == self.dtype.name), None)
+        if kind is None or kind[1] < 8 or copy or dl_device not in (None, (_CUDA, 0)):
+            raise BufferError(f"DLPack cannot share {self!r} in that way; np.asarray copies it")
+        layout = {
+            "shape": self.shape,
+            "typestr": f"<u{self.dtype.itemsize}",
+            "data": (self._address, False),
+            "version": 3,
+        }
+        capsule = np.asarray(SimpleNamespace(__array_interface__=layout, owner=self)).__dlpack__()
+        tensor = tensor_in(capsule)
+        tensor.device_type, (tensor.code, tensor.bits) = _CUDA, kind
+        return capsule
+
+
+def copy_into(block: Block, array: CudaArray) -> None:
+    array._device.copy(block.handle, array._address, array.nbytes)
+
+
+def copy_of(device: CudaDevice, source: Block, shape: tuple[int, ...], dtype: DType) -> CudaArray:
+    """The tensor at the start of `source`, in memory of its own."""
+    size = math.prod(shape) * dtype.itemsize
+    block = device.take(size)
+    device.copy(block.handle, source.handle, size)
+    return CudaArray(device, block.handle, shape, dtype, block)
+
+
+def borrow(device: CudaDevice, value: Any) -> CudaArray | Array | None:
+    """`value` if it lies on a GPU, else None. One that is not dense is copied to the host."""
+    if isinstance(value, CudaArray):
+        return value
+    kind, number = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (0, 0)
+    if kind != _CUDA:
+        return None
+    if number != 0:
+        raise InputError(f"a tensor lies on GPU {number}, and the model on GPU 0; choose it with CUDA_VISIBLE_DEVICES")
+    try:
+        capsule = value.__dlpack__(stream=_DEFAULT_STREAM)
+        tensor = tensor_in(capsule)
+        dtype = named(DTYPES[tensor.code, tensor.bits])
+        if tensor.bits < 8:
+            raise BufferError(f"its elements of {dtype} are packed; move it to the host")
+    except (BufferError, KeyError, RuntimeError, TypeError) as error:
+        raise InputError(f"a tensor on the GPU cannot be shared: {error}") from error
+    shape, address = tuple(tensor.shape[: tensor.ndim]), tensor.data + tensor.byte_offset
+    if not tensor.strides or is_dense(shape, strides := tensor.strides[: tensor.ndim]):
+        return CudaArray(device, address, shape, dtype, capsule)
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    below, item = -sum(reach for reach in reaches if reach < 0), dtype.itemsize
+    span = np.asarray(CudaArray(device, address - below * item, (sum(map(abs, reaches)) + 1,), dtype, capsule))
+    return np.lib.stride_tricks.as_strided(span[below:], shape, [stride * item for stride in strides])

@@ -1,0 +1,167 @@
+"""Vulkan and Metal, through wgpu."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import wgpu
+from wgpu.backends.wgpu_native.extras import set_instance_extras
+
+from strida.codegen.gpu.kernel import DIALECTS
+from strida.codegen.gpu.target import Target
+from strida.codegen.kernel.dialects.wgsl import GRID_WIDTH
+from strida.codegen.kernel.shader import Shader
+from strida.devices.device import Binaries, Block, Dispatch, Loaded, OutOfMemory
+from strida.devices.guarded import GuardedDevice, guarded
+from strida.errors import DeviceError
+from strida.ir.dtypes import Array
+
+# wgpu does not say how many processors an adapter has. These are a guess by its kind, the least wanted first.
+_PROCESSORS = {"CPU": 2, "Unknown": 16, "IntegratedGPU": 16, "DiscreteGPU": 96}
+_WORD = 4  # bytes; every copy is made of whole ones
+_ADVICE = {"Vulkan": "install your GPU's Vulkan driver and the Vulkan loader", "Metal": "Metal needs macOS"}
+
+
+@dataclass
+class _Recording:
+    commands: list[tuple[wgpu.GPUComputePipeline, wgpu.GPUBindGroup, tuple[int, int]]]
+    has_run: bool = False
+    encoder: wgpu.GPUCommandEncoder | None = None  # ready for the next time
+
+
+class WebGpuDevice(GuardedDevice):
+    def __init__(self, api: str) -> None:
+        with suppress(RuntimeError):  # the program may be using wgpu itself, and then its choice stands
+            set_instance_extras(backends=["Vulkan", "Metal"], flags=["DiscardHalLabels"])
+        adapters = [each for each in wgpu.gpu.enumerate_adapters_sync() if each.info["backend_type"] == api]
+        if not adapters:
+            raise DeviceError(f"no {api} device was found; {_ADVICE[api]}")
+        adapter = max(adapters, key=lambda each: list(_PROCESSORS).index(each.info["adapter_type"]))
+        info, limits = adapter.info, adapter.limits
+        is_software, processors = info["adapter_type"] == "CPU", _PROCESSORS[info["adapter_type"]]
+        target = Target(
+            "wgsl",
+            processors=processors,
+            shared_bytes=min(limits["max-compute-workgroup-storage-size"], 32 << 10),
+            work_between_polls=10**8 if is_software else 10**9 * processors,
+            threads=min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"], 256),
+            most_buffers=min(limits["max-storage-buffers-per-shader-stage"], 28),  # Metal has 31 slots for all kinds
+            has_int64="shader-int64" in adapter.features,
+            has_float64=False,
+            rounds_division=False,
+        )
+        largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]) // 256 * 256
+        super().__init__(api.lower(), target, f"{info['device']} ({api})", is_software, largest)
+        self.uniform_step = max(limits["min-uniform-buffer-offset-alignment"], 16)
+        self.staging: wgpu.GPUBuffer | None = None
+        self.mappings: list[object] = []  # wgpu calls each back, even if a signal's handler has ended the wait for it
+        self.device = self._open(adapter)
+
+    def translated(self, error: Exception) -> DeviceError | None:
+        if isinstance(error, wgpu.GPUOutOfMemoryError):
+            return OutOfMemory(f"{self.description} is out of memory: {error}")
+        if isinstance(error, wgpu.GPUError | wgpu.GPUPipelineError | RuntimeError):
+            return DeviceError(f"{self.description} failed: {error}")
+        return None
+
+    @guarded
+    def _open(self, adapter: wgpu.GPUAdapter) -> Any:
+        """With all of the adapter's limits, as none are named."""
+        return adapter.request_device_sync(required_features=["shader-int64"] * self.target.has_int64)
+
+    @guarded
+    def allocate(self, size: int) -> Any:
+        return self.device.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
+
+    @guarded
+    def upload(self, block: Block, array: Array) -> None:
+        whole = np.pad(array, (0, -array.size % _WORD)) if array.size % _WORD else array
+        self.device.queue.write_buffer(block.handle, 0, whole)
+
+    @guarded
+    def download(self, pairs: Sequence[tuple[Block, Array]]) -> None:
+        """Through one buffer, as each wait for a mapping is slow."""
+        sizes = [array.size + -array.size % 8 for _, array in pairs]
+        starts, needed = np.cumsum([0, *sizes]).tolist(), max(sum(sizes), 8)
+        staging, self.staging = self.staging, None  # one that is interrupted while it maps is not used again
+        if staging is None or not needed <= staging.size <= max(4 * needed, 1 << 24):
+            staging = self.device.create_buffer(size=needed, usage="MAP_READ|COPY_DST")
+        encoder = self.device.create_command_encoder()
+        encoder.clear_buffer(staging, 0, 8)  # so that the mapping waits, even with nothing to copy
+        for (block, _), start, size in zip(pairs, starts, sizes, strict=False):
+            encoder.copy_buffer_to_buffer(block.handle, 0, staging, start, size)
+        self.device.queue.submit([encoder.finish()])
+        self.mappings.append(mapping := staging.map_async("READ", 0, needed))
+        mapping.sync_wait()
+        self.mappings.clear()
+        content = np.frombuffer(staging.read_mapped(0, needed), np.uint8)
+        staging.unmap()
+        self.staging = staging
+        for (_, array), start in zip(pairs, starts, strict=False):
+            array[:] = content[start : start + array.size]
+
+    def compile(self, shaders: Sequence[Shader], binaries: Binaries | None, poll: Callable[[], None]) -> list[Loaded]:
+        """wgpu gives no binaries to keep, but drivers have caches of their own."""
+        kernels = []
+        for shader in shaders:
+            poll()
+            kernels.append(self._loaded(shader))
+        return kernels
+
+    @guarded
+    def _loaded(self, shader: Shader) -> Loaded:
+        module = self.device.create_shader_module(code=DIALECTS["wgsl"].prelude + shader.text)
+        bindings, layout = _layouts(self.device, shader.written)
+        pipeline = self.device.create_compute_pipeline(layout=layout, compute={"module": module})
+        return Loaded(shader, (pipeline, bindings))
+
+    @guarded
+    def record(self, dispatches: Sequence[Dispatch]) -> Callable[[], None]:
+        integers = [[each.groups, *each.integers] for each in dispatches]
+        size = -(-4 * max(map(len, integers)) // self.uniform_step) * self.uniform_step
+        table = np.array([row + [0] * (size // 4 - len(row)) for row in integers], np.int32)
+        uniforms, commands = self.device.create_buffer_with_data(data=table, usage="UNIFORM"), []
+        for number, (kernel, groups, blocks, _) in enumerate(dispatches):
+            pipeline, layout = kernel.handle
+            resources = [{"buffer": block.handle} for block in blocks]
+            resources.append({"buffer": uniforms, "offset": number * size, "size": size})
+            entries = [{"binding": place, "resource": resource} for place, resource in enumerate(resources)]
+            bindings = self.device.create_bind_group(layout=layout, entries=entries)
+            commands.append((pipeline, bindings, (min(groups, GRID_WIDTH), -(-groups // GRID_WIDTH))))
+        return functools.partial(self._replay, _Recording(commands))
+
+    @guarded
+    def _replay(self, recording: _Recording) -> None:
+        """A command buffer can be submitted only once. So the next is encoded while the device works on this one.
+
+        It is finished only when it is needed: wgpu never frees a finished one that is not submitted, nor the memory
+        that it uses, and Metal's device is lost at 4,096 of them.
+        """
+        encoder, recording.encoder = recording.encoder or self._encode(recording), None
+        self.device.queue.submit([encoder.finish()])
+        if recording.has_run:
+            recording.encoder = self._encode(recording)
+        recording.has_run = True
+
+    def _encode(self, recording: _Recording) -> wgpu.GPUCommandEncoder:
+        encoder: wgpu.GPUCommandEncoder = self.device.create_command_encoder()
+        compute = encoder.begin_compute_pass()
+        for pipeline, bindings, grid in recording.commands:
+            compute.set_pipeline(pipeline)
+            compute.set_bind_group(0, bindings)
+            compute.dispatch_workgroups(*grid)
+        compute.end()
+        return encoder
+
+
+@functools.lru_cache(maxsize=256)
+def _layouts(device: Any, written: tuple[bool, ...]) -> tuple[Any, Any]:
+    kinds = [*("storage" if each else "read-only-storage" for each in written), "uniform"]
+    entries = [{"binding": n, "visibility": "COMPUTE", "buffer": {"type": kind}} for n, kind in enumerate(kinds)]
+    bindings = device.create_bind_group_layout(entries=entries)
+    return bindings, device.create_pipeline_layout(bind_group_layouts=[bindings])
