@@ -170,9 +170,7 @@ class Point:
         k, x, place, step = self.k, self.tensors[tensor], self.places[tensor], self._step(tensor)
         width = 1 if isinstance(step, int) and step == 0 else self.width
         type = I64 if _is_iota(x) else k.index_type
-        if (
-            shift is not None and shift.type.wide(1) == U8 and shift.type.lanes > 1
-        ):  # see `strida.codegen.cpu.passes.tables`
+        if shift is not None and shift.type.wide(1) == U8 and shift.type.lanes > 1:  # a table of 256 results
             return k.gather(place, shift)
         shift = None if shift is None else shift.cast(type)
         spread = shift if shift is not None and shift.type.lanes > 1 else None  # each lane's distance from the place

@@ -16,6 +16,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from strida import tuning
+
 # Lowering does the same few sums over and over.
 _remembered = functools.lru_cache(maxsize=1 << 14, typed=True)
 _LONGEST_TEXT = 120
@@ -44,6 +46,7 @@ class Atom:
     # A "size" is at least 2, a "value" read from an input is any integer, a "counter" changes within a run.
     kind: Literal["size", "value", "counter", "floor", "max"]
     args: tuple[Size, ...] = ()
+    typical: int = 0  # of a symbol; see `expected`
 
     def __hash__(self) -> int:
         return hash(self.text)
@@ -125,13 +128,23 @@ Size: TypeAlias = int | Sym
 Shape: TypeAlias = tuple[Size, ...]
 
 
-def symbol(name: str, value: int, kind: Literal["size", "value", "counter"] = "size") -> Sym:
-    return Sym({(Atom(name, value, kind),): 1})
+def symbol(
+    name: str, value: int, kind: Literal["size", "value", "counter"] = "size", typical: int = tuning.TYPICAL_LENGTH
+) -> Sym:
+    return Sym({(Atom(name, value, kind, (), 0 if kind == "counter" else typical),): 1})
 
 
 def hint(size: Size) -> int:
-    """The size in the call being compiled. Only choices that affect speed alone may rest on it."""
+    """The size in the call being compiled. Nothing may rest on it without a guard; for speed, use `expected`."""
     return size.hint if isinstance(size, Sym) else size
+
+
+@_remembered
+def expected(size: Size) -> int:
+    """The size to tune for, at least 1 if it is open. It is the same whichever call came first."""
+    if isinstance(size, int):
+        return size
+    return max(abs(evaluate(size, {atom.text: atom.typical for atom in symbols_in(size)})), 1)
 
 
 def terms_of(size: Size) -> dict[Monomial, int]:

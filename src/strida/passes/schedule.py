@@ -25,6 +25,10 @@ class Anchor(Buffer):
     def flops(self) -> Size:
         return self.nominal_flops
 
+    def alternatives(self) -> Sequence[tuple[Size, Anchor]]:
+        """Other forms of the same operands and result. A run takes the first whose size is not negative, else this."""
+        return ()
+
 
 @dataclass(eq=False)
 class Group:

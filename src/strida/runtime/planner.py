@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from strida import tuning
 from strida.errors import LimitError
 from strida.executable.run import Backend, DeviceArray, Run
 from strida.ir import guards
@@ -81,20 +82,21 @@ class Planner:
             advice = self.advice.get(name)
             if advice is None or len(advice) != array.ndim:
                 advice = ("",) * array.ndim
+            shape = tuple(map(self._size, advice, array.shape, _typical_sizes(advice)))
             with placed(scope=None):
-                buffer = Input(array.dtype, tuple(map(self._size, advice, array.shape)), (), name)
+                buffer = Input(array.dtype, shape, (), name)
             self.patterns[buffer] = Pattern(name, array.dtype, buffer.shape)
             self.tensors[name] = buffer.tensor if array.size else empty(buffer.shape, array.dtype)
         return self.tensors[name]
 
-    def _size(self, expected: int | str, actual: int) -> Size:
+    def _size(self, expected: int | str, actual: int, typical: int) -> Size:
         """0 and 1 get plans of their own: they change what broadcasts, and they allow much better code."""
         if expected == actual or actual < 2:
             return actual
         key = str(expected), actual
         if key not in self.symbols:
             plain = isinstance(expected, str) and expected.isidentifier() and expected not in self.names
-            self.symbols[key] = symbol(key[0] if plain else f"#size{len(self.symbols)}", actual)
+            self.symbols[key] = symbol(key[0] if plain else f"#size{len(self.symbols)}", actual, typical=typical)
             self.names.add(key[0])
         return self.symbols[key]
 
@@ -110,3 +112,11 @@ class Planner:
             for place, value in enumerate(as_integers(array))
         )
         return np.array(pattern.elements, object)
+
+
+def _typical_sizes(declared: Sequence[int | str]) -> list[int]:
+    if len(declared) < 2:
+        return [tuning.TYPICAL_LENGTH]
+    is_picture = len(declared) > 3 and all(isinstance(size, str) for size in declared[2:-1])
+    is_picture &= sum(isinstance(size, str) for size in declared[1:]) > 1
+    return [tuning.TYPICAL_BATCH, *[tuning.TYPICAL_SIDE if is_picture else tuning.TYPICAL_LENGTH] * len(declared)]
