@@ -343,3 +343,10 @@ def test_a_fixed_size_is_opened(strida):
     for command in "convert", "quantize --samples x.npy":
         strida(f"{command} fixed.onnx --shape x=rows,64 -o open.onnx")
         assert_same(onnxruntime_answers("open.onnx", {"x": x})[0], x @ W, atol=0.3)
+
+
+def test_models_are_compared_across_layouts(strida):
+    for name, shape in ("first", "1, 3, 5, 6"), ("last", "1, 5, 6, 3"):
+        Path(f"{name}.onnx").write_bytes(parse(f"g (float[{shape}] x) => (float[{shape}] y) {{ y = Relu(x) }}"))
+    assert "agree within" in strida("compare first.onnx last.onnx")
+    assert "agree within" in strida("compare last.onnx first.onnx green.png")

@@ -20,6 +20,8 @@ NAMES = ["cat", "dog, wild", "sea lion"]
         "0  cat\n1  dog, wild\n2  sea lion",
         "1. cat\n2. dog, wild\n3. sea lion",
         'Animals\n\nid,name\n2,sea lion\n0,cat\n1,"dog, wild"',
+        'index,mid,display_name,seen\n0,/m/1,cat,yes\n1,/m/2,"dog, wild",no\n2,/m/3,sea lion,',
+        ",id,name\n,0.0,cat\n,1.0,dog, wild\n,2.0,sea\xa0lion",
         "id;name\n1;cat\n2;dog, wild\n3;sea lion",
         "name\tid\ndog, wild\t1\ncat\t0\nsea lion\t2",
         "{0: 'cat',\n 1: 'dog, wild',\n 2: 'sea lion'}",

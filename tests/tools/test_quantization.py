@@ -300,3 +300,11 @@ def test_weights_of_16_bits(tmp_path, dtype, bits, least):
     got = strida.load(data)(ids)
     assert report.weights == 2 and got.dtype == dtype and len(data) < len(model) * (0.45 if bits == 4 else 0.6)
     assert cosine(got.astype(float), table[ids].astype(float) @ w.astype(float)) > least
+
+
+def test_no_layer_is_spared_where_all_harm_alike(tmp_path):
+    y = E.input("x", (256, 64))
+    for seed in range(10):
+        y = y @ np.linalg.qr(random(64, 64, seed=seed))[0]
+    report, _, _ = quantized(tmp_path, strida.build({"y": y}).to_bytes(), bits=4, samples=[{"x": random(256, 64)}])
+    assert report.outputs[0].centred_cosine < 0.98 and report.four_bit_share == 1

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import csv
 import json
 import re
 from collections.abc import Iterator, Sequence
+from itertools import product, zip_longest
 from typing import NamedTuple
 
 from strida.cli import paths
 from strida.errors import InputError
 from strida.formats.files import ModelFile
 
-_INDEX = r'"?(?P<index>\d{1,6})"?'
+_INDEX = r'"?(?P<index>\d{1,6})(?:\.0)?"?'
 _INDEXED = (
     re.compile(r"\{?" + _INDEX + r"(?:\s*(?P<mark>[,;:|=\t]|[.)]\s)\s*|\s+)(?P<label>\S.*)"),
     re.compile(r"(?P<label>.*\S)\s*(?P<mark>[,;:|\t])\s*" + _INDEX + "[,;]?"),
 )
 _HEADER = re.compile(r"#.*|(?:(?:display|class(?:es)?|labels?|names?|categor(?:y|ies))[ _]?)+", re.IGNORECASE)
+_EMPTY_CELLS = ",;\t "
 _LONGEST_HEADING = 3  # lines above a table with an index column
 
 
@@ -50,11 +53,26 @@ def read_labels(source: str) -> Labels:
 
 
 def parse_labels(text: str) -> Labels:
-    lines = [line.strip() for line in text.rstrip().splitlines()]
+    lines = [line.strip(_EMPTY_CELLS) for line in text.replace("\xa0", " ").rstrip().splitlines()]
     filled = [line for line in lines if _cell(line)]
     names = list(map(_cell, filled))
     headless = names[next((place for place, name in enumerate(names) if not _HEADER.fullmatch(name)), 0) :]
-    return Labels([*_by_index(filled), list(map(_cell, lines)), names, headless])
+    return Labels([*_by_index(_index_and_name(filled)), list(map(_cell, lines)), names, headless])
+
+
+def _index_and_name(lines: list[str]) -> list[str]:
+    """Only those two columns of a wider table, if its header says which has the names."""
+    for place, delimiter in product(range(min(_LONGEST_HEADING, len(lines) - 1)), ",;\t"):
+        try:
+            header, *rows = csv.reader(lines[place:], delimiter=delimiter, skipinitialspace=True)
+        except csv.Error:
+            continue
+        columns = list(zip(header, zip_longest(*rows, fillvalue=""), strict=False))
+        numbers = [cells for _, cells in columns if all(map(str.isdecimal, cells))]
+        names = [cells for title, cells in columns if _HEADER.fullmatch(title) and cells not in numbers]
+        if len(header) > 2 and numbers and names:
+            return [f"{index},{name}" for index, name in zip(numbers[0], names[0], strict=True)]
+    return lines
 
 
 def _by_index(lines: Sequence[str]) -> Iterator[list[str]]:
@@ -75,6 +93,6 @@ def _by_index(lines: Sequence[str]) -> Iterator[list[str]]:
 
 def _cell(text: str) -> str:
     """Without the quotes and empty columns that a spreadsheet adds."""
-    text = text.strip(",;\t ")
+    text = text.strip(_EMPTY_CELLS)
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
     return text[1:-1].replace(text[0] * 2, text[0]).strip() if quoted else text

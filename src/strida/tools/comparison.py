@@ -105,7 +105,8 @@ def _compare_models(model: Model, other: Model, inputs: Mapping[str, Any] | None
     feeds, translated = make_inputs(model, inputs), {}
     for ours, theirs in given:
         if (value := feeds.get(ours.name)) is not None:
-            translated[theirs.name] = value if _alike(ours, theirs) else quantized(dequantized(value, ours), theirs)
+            value = value if _alike(ours, theirs) else quantized(dequantized(value, ours), theirs)
+            translated[theirs.name] = _laid_out(value, theirs.shape or ())
     got = model.run(feeds)
     try:
         want = other.run(translated)
@@ -113,7 +114,8 @@ def _compare_models(model: Model, other: Model, inputs: Mapping[str, Any] | None
         raise InputError(f"the first model's inputs do not fit the second: {error}") from error
     differences = []
     for ours, theirs in outputs:
-        new, old, similarity = got[ours.name], want[theirs.name], Similarity()
+        new, similarity = got[ours.name], Similarity()
+        old = _laid_out(want[theirs.name], getattr(new, "shape", ()))
         reals = dequantized(old, theirs), dequantized(new, ours)
         similarity.observe(*reals)
         gap = _error(new, old) if _alike(ours, theirs) else _error(*map(_widened, reversed(reals)))
@@ -136,6 +138,16 @@ def _paired(role: str, ours: list[TensorInfo], theirs: list[TensorInfo]) -> list
         raise InputError(f"the models' {role}s cannot be paired: the first has {first}, and the second {second}")
     rest = [[info for info in side if all(info.name != pair[0].name for pair in shared)] for side in (ours, theirs)]
     return shared + list(zip(*rest, strict=True))
+
+
+def _laid_out(value: Any, shape: Sequence[int | str]) -> Any:
+    """With its channels moved to the other end if only then it has this shape, as between ONNX and TFLite."""
+    if not isinstance(value, np.ndarray) or not value.ndim == len(shape) == 4:
+        return value
+    for moved in value, np.moveaxis(value, 1, 3), np.moveaxis(value, 3, 1):
+        if all(isinstance(size, str) or size == actual for size, actual in zip(shape, moved.shape, strict=True)):
+            return moved
+    return value
 
 
 def _alike(first: TensorInfo, second: TensorInfo) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, chain
@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _HARMLESS_NOISE = 0.04  # a centred cosine of about 0.98
 _LARGEST_SHARE = 0.4  # of the values; with more of them at 8 bits, it would be no 4-bit model
+_OUTSTANDING = 2  # times the median harm of a value; where all layers harm alike, sparing some buys little
 _MOST_TRIALS = 64  # a model with more weights has neighbours tried together, so the time grows only with its size
 _RANKING_SAMPLES, _CHECKING_SAMPLES = 4, 16
 
@@ -36,8 +37,11 @@ def tolerant_weights(editor: Editor, weights: Sequence[Weight], samples: Sequenc
     harms = [
         trial.noise(group, _RANKING_SAMPLES) / value_count(group) for group in counted("Trying each layer", groups)
     ]
-    ranked = [group for _, group in sorted(zip(harms, groups, strict=True), key=lambda pair: -pair[0])]
-    affordable = sum(size <= _LARGEST_SHARE * value_count(weights) for size in accumulate(map(value_count, ranked)))
+    order = sorted(range(len(groups)), key=lambda place: -harms[place])
+    ranked, harms = [groups[place] for place in order], [harms[place] for place in order]
+    shares = [total / value_count(weights) for total in accumulate(map(value_count, ranked))]
+    median = harms[bisect_left(shares, 0.5)]
+    affordable = min(bisect_right(shares, _LARGEST_SHARE), sum(harm > _OUTSTANDING * median for harm in harms))
 
     def suffices(kept: int) -> bool:
         logger.info("Trying %d weights at 8 bits", sum(map(len, ranked[:kept])))
