@@ -112,3 +112,10 @@ def test_a_member_cannot_unpack_without_end(tmp_path, monkeypatch):
 def test_a_truncated_archive(tmp_path):
     with pytest.raises(strida.ModelError, match="truncated"):
         strida.load(as_zip(package(), tmp_path)[:-40])
+
+
+@pytest.mark.parametrize(("members", "expected"), [(package(), np.negative), (chain(), lambda x: np.exp(-x))])
+def test_sizes_can_be_opened(members, expected, tmp_path):
+    model, x = strida.load(as_zip(members, tmp_path), shapes={"x": ["length"]}), np.tile(X, 2)
+    assert isinstance(model.outputs[0].shape[0], str)
+    np.testing.assert_allclose(model(x), expected(x), rtol=1e-6)

@@ -6,7 +6,7 @@ import pytest
 import strida
 from tests.formats.tflite import oracles, test_arithmetic, test_layers, test_movement, test_sequences
 from tests.formats.tflite.builder import ModelBuilder, options
-from tests.formats.tflite.cases import each
+from tests.formats.tflite.cases import each, f32, variable
 from tests.formats.tflite.test_control import floats, running_sums
 
 TABLES = (test_arithmetic, test_layers, test_movement, test_sequences)
@@ -48,3 +48,19 @@ def test_a_size_that_is_scaled_in_floats_needs_one_plan(dtype, monkeypatch):
     assert loaded(np.zeros(5, "float32")).shape == (7,)
     monkeypatch.delattr(type(loaded._compiled.executor), "plan")
     assert loaded(np.zeros(8, "float32")).shape == (12,)
+
+
+@pytest.mark.parametrize("clip", [0, 0.5])  # ONNX's own LSTM, and a loop
+def test_the_state_of_one_sequence_serves_a_batch(clip):
+    def lstm(batch):
+        model, rng = ModelBuilder(), np.random.default_rng(0)
+        operands = [f32(batch, 5, 3), *test_sequences.lstm_weights(), *[variable(f32(batch, 4))] * 2]
+        inputs = [x.add_to(model.main, rng) if x else -1 for x in operands]
+        settings = options("UnidirectionalSequenceLSTM", fusedActivationFunction=4, cellClip=clip)
+        model.main.returns(model.main.apply("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, settings, (batch, 5, 4)))
+        return model.to_bytes()
+
+    x = np.random.default_rng(1).normal(size=(3, 5, 3)).astype("float32")
+    oracles.check(lstm(1), [[x], [x]], oracles.litert(lstm(3), [[x], [x]]), engines=[oracles.with_sizes_opened])
+    with pytest.raises(strida.StridaError, match=r"cannot reshape"):  # the state has three rows by then
+        oracles.with_sizes_opened(lstm(1), [[x], [x[:1]]], device="reference")

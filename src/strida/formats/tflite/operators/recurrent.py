@@ -44,6 +44,15 @@ def _is_time_major(op: Op) -> bool:
     return op.input(0).rank == 2 or bool(op.options.TimeMajor())
 
 
+def _state(op: Op, position: int) -> str:
+    """Files hold the state of one sequence, even for an open batch. It is repeated; other sizes are an error."""
+    axis = int(op.input(0).rank == 3 and _is_time_major(op))
+    if op.input(0).rank < 2 or op.input(0).shape[axis] is not None or op.input(position).rank != 2:
+        return op.stored(position)
+    sizes = op.vector(op.size(op.stored(0), axis), op.input(position).default_shape[1])
+    return op.reshape(op.node("Expand", op.stored(position), sizes), sizes)
+
+
 def _steps_first(op: Op, x: str) -> str:
     """From the input's layout to [steps, batch, features]. The single-step operators have no axis of steps."""
     if op.input(0).rank == 2:
@@ -59,7 +68,7 @@ def _laid_out_like_input(op: Op, y: str) -> str:
 
 def _scan(op: Op, step: Step, sequences: list[str], states: Sequence[int], backward: bool) -> str:
     """Runs `step` along the first axis of `sequences`, updates `states`, and stacks the first of them."""
-    initial, source = [op.stored(position) for position in states], op.input(0)
+    initial, source = [_state(op, position) for position in states], op.input(0)
     if source.rank == 2 or source.shape[0 if _is_time_major(op) else 1] == 1:  # a streaming model needs no loop
         final = step(op, [op.node("Squeeze", sequence, ints(0)) for sequence in sequences], initial)
         outputs = op.node("Unsqueeze", final[0], ints(0))
@@ -157,11 +166,12 @@ class _Lstm:
         x, cells = _steps_first(op, op.real(self.source)), op.input(self.weights).default_shape[0]
         bias = op.node("Pad", stacked(self.bias(0)), ints(0, 0, 0, 4 * cells))  # ONNX has a second, recurrent bias
         operands = [x, stacked(self.weights), stacked(self.recurrent(0)), bias, None]
-        states = [op.reshape(op.stored(position), 1, -1, cells) for position in self.states]
+        before = [_state(op, position) for position in self.states]
+        states = [op.reshape(state, 1, -1, cells) for state in before]
         direction = "reverse" if self.backward else "forward"
         y, *final = op.builder.multi("LSTM", 3, *operands, *states, hidden_size=cells, direction=direction)
-        for position, value in zip(self.states, final, strict=True):
-            _update(op, position, op.reshape(value, op.sizes(op.stored(position))))
+        for position, old, new in zip(self.states, before, final, strict=True):
+            _update(op, position, op.reshape(new, op.sizes(old)))
         return op.node("Squeeze", y, ints(1))
 
     def is_integer(self, op: Op) -> bool:
@@ -202,7 +212,12 @@ class _Lstm:
             return [op.quantize(output, of_hidden or of_output), cell]
         output = op.dequantize(op.quantize(output, of_hidden), of_hidden)
         output = _project(op, output, self.projection, op.bias(self.projection + 1, of_hidden, self.projection))
-        return [op.quantize(_clipped(op, output, op.options.ProjClip()), of_output), cell]
+        if not (of_output and self.is_integer(op)):
+            return [op.quantize(_clipped(op, output, op.options.ProjClip()), of_output), cell]
+        # The integer kernel clips the stored values, and takes no account of their zero point.
+        output, steps = op.quantize(output, of_output), np.float32(op.options.ProjClip()) / of_output.scale
+        limit = int(min(float(steps), 127))
+        return [op.node("Clip", output, np.array(-limit, INT8), np.array(limit, INT8)) if limit > 0 else output, cell]
 
 
 def _clipped(op: Op, x: str, limit: float) -> str:
@@ -252,7 +267,7 @@ def svdf(op: Op) -> str:
     """Each filter remembers its last few responses to the input, and weighs them over time."""
     (filters, memory), rank, state = op.input(2).default_shape, op.options.Rank(), op.input(4)
     newest = op.node("Unsqueeze", op.quantize(_project(op, op.real(0), 1), state.quantization), ints(2))
-    older = op.slice(op.reshape(op.stored(4), -1, filters, memory), 2, 1, AFTER_END)
+    older = op.slice(op.reshape(_state(op, 4), -1, filters, memory), 2, 1, AFTER_END)
     history = op.node("Concat", older, newest, axis=2)
     _update(op, 4, op.reshape(history, -1, filters * memory))
     weighted = op.node("Mul", op.dequantize(history, state.quantization), op.weights(2))
