@@ -3,8 +3,20 @@
 import numpy as np
 import pytest
 
+import strida
 from strida import UnsupportedError
-from tests.formats.test_mnn_oracle import check, const, from_onnx, from_ops, ints, normal, op, read, source_results
+from tests.formats.test_mnn_oracle import (
+    check,
+    const,
+    convert,
+    from_onnx,
+    from_ops,
+    ints,
+    normal,
+    op,
+    read,
+    source_results,
+)
 
 IMAGE, CUBE, MATRIX = normal(2, 6, 9, 8), normal(3, 4, 5), normal(4, 6)
 WHOLE = np.random.default_rng(0).integers(-9, 10, (4, 6)).astype(np.int32)
@@ -133,6 +145,11 @@ CONVERTED = {
         'y = DepthToSpace <blocksize=2, mode="CRD"> (x) z = SpaceToDepth <blocksize=2> (x)',
         normal(1, 8, 4, 6),
     ),
+    "weighted loss": (
+        'y = NegativeLogLikelihoodLoss <reduction="none"> (x, t, w)',
+        normal(2, 3, 2),
+        {"t": [[0, 1], [2, 1]], "w": normal(3)},
+    ),
     "triangle": ("y = Trilu(x)", MATRIX),
     "lstm as a loop": ("y, z, cell = LSTM <hidden_size=4> (x, w, r, b, , h, c)", CUBE, recurrent(4)),
     "lstm": (
@@ -184,7 +201,7 @@ def test_as_in_the_source(name, tmp_path):
 
 STATIC = ["conv", "deconv", "global pools", "resize nearest", "resize linear", "resize corners", "matmul", "softmax"]
 STATIC += ["reductions", "slice", "split", "gather", "pad", "tile and expand", "depth and space", "instance norm"]
-STATIC += ["resize by a fraction", "resize 3d"]
+STATIC += ["resize by a fraction", "resize 3d", "average 3d"]
 
 
 @pytest.mark.parametrize("name", STATIC)
@@ -192,6 +209,13 @@ def test_static_model(name, tmp_path):
     """These hold Raster operators and loops of regions in place of data movement."""
     body, x, weights = (*CONVERTED[name], None)[:3]
     check(*converted(tmp_path, body, x, weights, ["--saveStaticModel"]))
+
+
+@pytest.mark.parametrize("exclusive", [0, 1])
+def test_static_loop_that_updates_in_place(exclusive, tmp_path):
+    body = f"y = CumSum <exclusive={exclusive}> (x, a)"
+    with pytest.raises(UnsupportedError, match="depend on each other"):
+        read(converted(tmp_path, body, MATRIX, {"a": 0}, ["--saveStaticModel"])[0])
 
 
 UNARY = "ABS NEG FLOOR CEIL SQUARE SQRT RSQRT EXP LOG SIN COS TAN ASIN ACOS ATAN RECIPROCAL LOG1P BNLL ACOSH SINH"
@@ -280,6 +304,7 @@ WRITTEN = {
     "resize": packed(op("Resize", "p", "q", "Resize", xScale=2, yScale=2)),
     "packed reshape": packed(const("s", ints(2, 18, 4, 6)), op("Reshape", "p s", "q", "Reshape", dimType="NHWC")),
     "packed reshape by listed sizes": packed(op("Reshape", "p", "q", "Reshape", dims=[0, 4, -1, 2], dimType="NHWC")),
+    "nearest on a tie": packed(op("Interp", "p", "q", "Interp", outputWidth=111, outputHeight=74, resizeType=1)),
     "interp by a fraction": packed(op("Interp", "p", "q", "Interp", widthScale=1.5, heightScale=1.3, resizeType=2)),
     "space to depth by channel": [op("SpaceToDepth", "x", "y", "DepthSpaceParam", blockSize=3, mode="CRD")],
     "packed shape": [*pool(), op("Shape", "q", "z")],
@@ -351,3 +376,15 @@ def test_attention(mask, cache, tmp_path):
     masks = [] if mask is None else [const("m", mask)]
     attend = op("Attention", "q k v" + " m" * len(masks), "y", "AttentionParam", kv_cache=cache)
     check(from_ops(tmp_path, [*masks, attend], runs[0]), *runs)
+
+
+@pytest.mark.parametrize("flags", [[], ["--saveStaticModel"]])
+def test_the_number_of_detections_follows_the_scores(flags, tmp_path):
+    priors = np.float32([[0, 0, 0.2, 0.2, 0.5, 0.5, 0.9, 0.9], [0.1] * 8]).reshape(1, 2, 8, 1)
+    layer = op("DetectionOutput", "x s p", "y", "DetectionOutput", classCount=2, keepTopK=5, confidenceThreshold=0.5)
+    feeds = {"x": np.zeros((1, 8, 1, 1), np.float32), "s": np.zeros((1, 4, 1, 1), np.float32), "p": priors}
+    path = convert(from_ops(tmp_path, [layer], feeds, "NC4HW4"), *flags)
+    model, rows = strida.load(path, threads=1), [[1, 0.9, 0.5, 0.5, 0.9, 0.9], [1, 0.6, 0, 0, 0.2, 0.2]]
+    for count, scores in enumerate([[0, 0.1, 0, 0.1], [0, 0.1, 0, 0.9], [0, 0.6, 0, 0.9]]):
+        found = model.run(feeds | {"s": np.float32(scores).reshape(1, 4, 1, 1)})["y"]
+        np.testing.assert_allclose(found, np.reshape(rows[:count], (1, 1, count, 6)), atol=1e-6)

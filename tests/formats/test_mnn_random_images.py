@@ -33,7 +33,8 @@ def padding(dice, common, transposed):
         strided = {f"stride{axis}": min(common[f"stride{axis}"], common[f"kernel{axis}"]) for axis in "XY"}
         strided |= {"dilateX": 1, "dilateY": 1}
         return {"padMode": mode} | (strided if transposed or dice.flip() else {"strideX": 1, "strideY": 1})
-    listed = dice.pick({"pads": dice.several(4, 0, 2)}, {"padX": dice.between(0, 2), "padY": dice.between(0, 2)})
+    pads = [dice.between(0, common[f"kernel{axis}"] - 1 if transposed else 2) for axis in "YXYX"]
+    listed = dice.pick({"pads": pads}, {"padY": pads[0], "padX": pads[1]})
     return {"padMode": mode} | (listed if mode == "CAFFE" else {})
 
 
@@ -110,6 +111,15 @@ def interp(dice):
     )
     constants = [] if target is None else [const("s", target)]
     return packed(dice, x, *constants, op("Interp", "p" + " s" * len(constants), "q", "Interp", **params | listed))
+
+
+def nearest_pixels(dice):
+    """Which pixel is nearest can hang on the last bit, at a few sizes."""
+    rule = dice.pick("Asymmetric", "HalfPixels", "TensorflowHalfPixels", "AlignCorners")
+    kind = 1 if rule == "TensorflowHalfPixels" else dice.pick(1, 4)
+    height, width = (2 * size for size in dice.several(2, 20, 120))
+    layer = op("Interp", "p", "q", "Interp", resizeType=kind, ctm=rule, outputHeight=height, outputWidth=width)
+    return packed(dice, dice.normal(1, 1, *[2 * size for size in dice.several(2, 1, 60)]), layer)
 
 
 def interp_on_any_axes(dice):
@@ -261,8 +271,8 @@ def proposal(dice):
 
 
 FAMILIES = [convolution, deconvolution, unfolding, pooling, pooling_with_positions, pooling_3d, interp]
-FAMILIES += [interp_on_any_axes, resize, grid_sample, per_channel, packed_reshape, depth_and_space, crop, roi]
-FAMILIES += [crop_and_resize, suppression, priors, detection_output, detection_post_process, proposal]
+FAMILIES += [nearest_pixels, interp_on_any_axes, resize, grid_sample, per_channel, packed_reshape, depth_and_space]
+FAMILIES += [crop, roi, crop_and_resize, suppression, priors, detection_output, detection_post_process, proposal]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

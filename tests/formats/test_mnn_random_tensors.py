@@ -41,7 +41,7 @@ def binary(dice):
 
 
 def unary(dice):
-    x = np.round(tensor(dice) * 8) / 4
+    x = np.round(tensor(dice) * 8) / 4 + 0  # without negative zeros, which MNN takes for true
     return dice.pick(
         layer(dice, "UnaryOp", x, table="UnaryOp", opType=dice.pick("ROUND", "FLOOR", "CEIL", "SIGN", "HARDSWISH")),
         layer(dice, "UnaryOp", np.int32(x), table="UnaryOp", opType=dice.pick("ABS", "NEG", "SQUARE", "SIGN")),
@@ -98,6 +98,17 @@ def product(dice):
     b = dice.normal(*broadcastable(dice, batch), *[inner, columns][:: -1 if second else 1])
     feeds = {"a": a, "b": b} | dice.pick({}, {"bias": dice.normal(columns)})
     return written([op("MatMul", " ".join(feeds), "y", "MatMul", transposeA=first, transposeB=second)], feeds)
+
+
+def compressed_weights(dice):
+    inputs, outputs, side = dice.pick(3, 16, 32, 48, 64), dice.between(1, 20), dice.pick(1, 3)
+    kind, flags = dice.pick("Conv", "Conv", "ConvTranspose"), ["--weightQuantBits", str(dice.between(2, 8))]
+    flags += [f"--weightQuantAsymmetric={dice.between(0, 1)}", *dice.pick([], ["--weightQuantBlock", "16"])]
+    flags = dice.pick(flags, flags, ["--fp16"], []) + dice.pick([], ["--saveExternalData"])
+    weights = dice.normal(*[outputs, inputs][:: 1 if kind == "Conv" else -1], side, side)
+    weights *= abs(weights) > dice.pick(0, 0, 1.8)
+    feeds = {"x": dice.normal(1, inputs, 4, 5)}
+    return converted(f"y = {kind}(x, w, b)", feeds, {"w": weights, "b": dice.normal(outputs)}, flags)
 
 
 def strided_slice(dice):
@@ -255,14 +266,14 @@ def recurrent(dice):
     attributes = f'hidden_size={hidden}, direction="{direction}"' + f", linear_before_reset={dice.between(0, 1)}" * (
         kind == "GRU"
     )
-    body = f"y, z = {kind} <{attributes}> (x, w, r, b, , h{', h' * (kind == 'LSTM')})"
-    flags = ["--useOriginRNNImpl"] * (kind == "RNN" or dice.flip())  # the converter cannot unroll an RNN
+    body = f"y, z{', cell' * (kind == 'LSTM')} = {kind} <{attributes}> (x, w, r, b, , h{', h' * (kind == 'LSTM')})"
+    flags = ["--useOriginRNNImpl"] * dice.flip()
     return converted(body, {"x": dice.normal(steps, batch, width)}, weights, flags)
 
 
 FAMILIES = [binary, unary, select, reduction, along_an_axis, layer_norm, product, strided_slice, cutting, rearranging]
 FAMILIES += [padding, gathering, batched_gather, scattering, eye_like, reverse_sequence, spectrum, sequence]
-FAMILIES += [tensor_array, recurrent]
+FAMILIES += [tensor_array, recurrent, compressed_weights]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -163,7 +163,9 @@ def permute(g: Emitter, op: Op) -> Value:
 def concat(g: Emitter, op: Op) -> Value:
     # MNN skips empty inputs, whatever their rank and type.
     parts = [x for x in op.inputs if x.shape is None or 0 not in x.shape] or op.inputs[:1]
-    parts = [g.reshape(x, [1]) if x.shape == () else x for x in parts]
+    # It reads a size that an input lacks as 1.
+    rank = max([1, *(x.rank for x in parts if x.shape is not None)])
+    parts = [x if x.shape is None or x.rank == rank else g.node("Unsqueeze", x, [*range(x.rank, rank)]) for x in parts]
     return g.node("Concat", *[g.cast(x, parts[0].dtype) for x in parts], axis=op.params.axis)
 
 

@@ -44,6 +44,9 @@ def pooling(g: Emitter, op: Op) -> Value | list[Value]:
         return g.cast(g.node("Mod", overall, g.node("ReduceProd", g.node("Shape", x, start=2))), INT32)
 
     pooled = g.as_image(op.x, lambda x: g.node(kind, x, kernel_shape=kernel_for(x), **window))
+    if op.scope.model.is_static:  # the pools that replace one in 3-D round their sizes down, whatever they say
+        listed = op.described().blob.dims.tolist()
+        pooled = pooled if pooled.shape == tuple(listed) else g.node("Slice", pooled, [0] * len(listed), listed)
     return [pooled, g.as_image(op.x, positions)] if op.output_count > 1 and kind == "MaxPool" else pooled
 
 

@@ -13,7 +13,7 @@ from strida.formats.mnn.emitter import Emitter
 from strida.formats.mnn.inference import Value
 from strida.formats.mnn.records import Record
 from strida.formats.mnn.registry import Op, item, operator_name, translates
-from strida.formats.mnn.weights import shaped
+from strida.formats.mnn.weights import runtime_dtype, shaped
 from strida.ir.dtypes import INT64, Array
 
 
@@ -132,7 +132,9 @@ def raster(g: Emitter, op: Op) -> Value:
         shape = op.described().blob.dims.tolist()
         regions = [(_view(entry.src, entry.size), _view(entry.dst, entry.size)) for entry in op.described().regions]
     pairs = zip(op.inputs, regions, strict=True)
-    return _assemble(g, [(_read(g, x, source), target) for x, (source, target) in pairs if all(source.sizes)], shape)
+    if blocks := [(_read(g, x, source), target) for x, (source, target) in pairs if all(source.sizes)]:
+        return _assemble(g, blocks, shape)
+    return g.node("Expand", np.zeros((), runtime_dtype(op.described().blob.dataType)), shape)
 
 
 @translates("While.LoopParam", params="LoopParam")
@@ -141,6 +143,7 @@ def region_loop(g: Emitter, op: Op) -> Value:
     loop = op.params
     targets = {int(command.indexes[0]) for command in loop.commands}
     dependent = any(command.fuse >= 0 or targets & set(command.indexes[1:].tolist()) for command in loop.commands)
+    dependent |= not set(op.record.outputIndexes.tolist()).isdisjoint(op.record.inputIndexes.tolist())  # in place
     scatters = any(command.iterIndexes[0] >= 0 for command in loop.commands)
     if dependent or scatters or targets != set(loop.outputIndexes.tolist()) or len(targets) != 1:
         raise UnsupportedError("a static loop that scatters, or whose passes depend on each other, is not supported")

@@ -68,7 +68,29 @@ def _method(op: Op, rule: int) -> dict[str, Any]:
 
 
 def _to_size(g: Emitter, x: Value, sizes: Value | list[int], method: dict[str, Any]) -> Value:
-    return g.node("Resize", x, None, None, g.join(g.node("Shape", x, end=2), sizes), **method)
+    """Resizes the axes after the batch and the channels."""
+    if method["mode"] != "nearest" or x.shape is None:
+        return g.node("Resize", x, None, None, g.join(g.node("Shape", x, end=2), sizes), **method)
+    for axis in range(2, x.rank):
+        old, new = g.node("Shape", x, start=axis, end=axis + 1), g.node("Gather", sizes, [axis - 2])
+        x = g.node("Gather", x, _nearest_pixels(g, old, new, method), axis=axis)
+    return x
+
+
+def _nearest_pixels(g: Emitter, old: Value, new: Value, method: dict[str, Any]) -> Value:
+    """MNN multiplies by a rounded step where ONNX divides, which at one size in 25 picks other pixels."""
+    rule, rounding, last = method[_RULE], method["nearest_mode"], g.node("Sub", old, 1)
+    span, gaps = (last, g.node("Max", g.node("Sub", new, 1), 1)) if rule == "align_corners" else (old, new)
+    step = g.node("Div", g.cast(span, FLOAT32), g.cast(gaps, FLOAT32))
+    places = g.node("Mul", g.cast(g.count_to(new), FLOAT32), step)
+    if rule.endswith("half_pixel"):
+        half_step = g.node("Mul", step, 0.5)
+        places = g.node("Add", places, half_step if rounding == "round_prefer_ceil" else g.node("Sub", half_step, 0.5))
+    if rounding == "round_prefer_floor":
+        places = g.node("Add", places, 0.499)
+    if rule == "pytorch_half_pixel":  # a lone pixel is the first
+        last = g.node("Where", g.node("Greater", new, 1), last, [0])
+    return g.node("Min", g.cast(g.node("Max", places, 0), INT64), last)
 
 
 def _by_factors(g: Emitter, x: Value, factors: Sequence[float], method: dict[str, Any]) -> Value:
@@ -85,7 +107,12 @@ def _resized_on_all_axes(g: Emitter, x: Value, target: Value, method: dict[str, 
         return g.node("Resize", x, None, target, **method)
     if target.fixed_size(0) >= 4:  # MNN cannot resize such a batch, and the model may be given another one
         target = g.join(g.node("Shape", x, end=1), g.node("Slice", target, [1], [END]))
-    return g.node("Resize", x, None, None, target, **method)
+    if method["mode"] != "nearest" or x.shape is None or x.rank < 3:
+        return g.node("Resize", x, None, None, target, **method)
+    leading = g.join(g.node("Slice", target, [0], [2]), g.node("Shape", x, start=2))
+    if leading.array is None or tuple(leading.numbers()) != x.shape:
+        x = g.node("Resize", x, None, None, leading, **method)
+    return _to_size(g, x, g.node("Slice", target, [2], [END]), method)
 
 
 def _static_resize(g: Emitter, op: Op) -> Value:
@@ -100,7 +127,7 @@ def _static_resize(g: Emitter, op: Op) -> Value:
     else:
         rule = _ALIGN_CORNERS if np.allclose(steps * (new - 1), (old - 1) * (new > 1)) else _ASYMMETRIC
     if rule == _ALIGN_CORNERS or np.allclose(steps[steps > 0], (old / new)[steps > 0]):
-        return g.node("Resize", op.x, None, None, shape, **_method(op, rule))
+        return _to_size(g, op.x, shape[2:], _method(op, rule))
     return g.node("Resize", op.x, None, np.array([1, 1, *(1 / steps)], FLOAT32), **_method(op, rule))
 
 

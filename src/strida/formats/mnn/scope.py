@@ -18,6 +18,7 @@ from strida.limits import MAX_NESTING
 
 # A subgraph is translated once for each use, so a small file could otherwise ask for exponential work.
 _MOST_NESTED_OPS = 200_000
+_SIZED_BY_DATA = {"NonMaxSuppressionV2", "DetectionOutput"}  # a static model lists the most that they can give
 
 
 @dataclass
@@ -86,7 +87,7 @@ class Scope:
                 continue
             try:
                 inputs = [self.value(index) for index in record.inputIndexes.tolist()]
-                self._store(g, record.outputIndexes.tolist(), self.apply(g, record, inputs))
+                self._store(g, record, self.apply(g, record, inputs))
             except StridaError as error:
                 raise type(error)(f'{name} "{record.name}": {error}') from error
             except (IndexError, ValueError, ZeroDivisionError) as error:
@@ -99,13 +100,14 @@ class Scope:
         results = translator(g, Op(name, record, params, inputs, self))
         return [results] if isinstance(results, Value) else results
 
-    def _store(self, g: Emitter, outputs: list[int], results: Sequence[Value]) -> None:
+    def _store(self, g: Emitter, record: Record, results: Sequence[Value]) -> None:
+        outputs = record.outputIndexes.tolist()
         if len(outputs) > len(results):
             raise ModelError(f"it lists {len(outputs)} outputs, but makes {len(results)}")
         for index, value in zip(outputs, results, strict=False):
             item(self.names, index, "tensor")
             description = self.described(index)
-            if self.model.is_static and description.blob:
+            if self.model.is_static and description.blob and operator_name(record) not in _SIZED_BY_DATA:
                 # Static models drop reshapes, and rely on the shape that they list for each tensor.
                 value = g.reshape(value, description.blob.dims.tolist())
                 value = replace(value, layout=Layout(description.blob.dataFormat))
