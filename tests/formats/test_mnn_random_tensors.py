@@ -119,7 +119,7 @@ def strided_slice(dice):
     for size, step in zip(x.shape, steps, strict=False):
         start, end = sorted(dice.shuffled(range(size))[:2])[:: np.sign(step)]
         starts.append(dice.pick(start, start - size))
-        ends.append(dice.pick(end, end - size, 99 * np.sign(step)))
+        ends.append(dice.pick(end, end - size * (step > 0), 99 * np.sign(step)))
     masks = {f"{name}Mask": dice.between(0, 2**count - 1) * dice.flip() for name in ("begin", "end", "shrinkAxis")}
     forwards = sum(1 << entry for entry, step in enumerate(steps) if step > 0)
     masks["shrinkAxisMask"] &= forwards & ~masks["beginMask"]
