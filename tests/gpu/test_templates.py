@@ -7,7 +7,8 @@ import pytest
 
 import strida
 from strida.codegen.gpu.templates import tiling
-from tests.gpu.support import agree, kinds
+from strida.ir.sizes import evaluate
+from tests.gpu.support import H100, agree, kernels_for, kinds
 from tests.support import assert_same, parse, random, single
 
 PRECISIONS = ["fp32", "fp16"]
@@ -57,6 +58,34 @@ def test_every_tile_with_and_without_a_split(gpu, precision):
     for tile in tiles if precision == "fp32" or gpu.target.has_tensor_cores else ():
         with mock.patch.object(tiling, "choose", return_value=tile):
             agree(gpu, data, feeds, precision=precision)
+
+
+@pytest.mark.parametrize("half", [None, "float16"])
+def test_an_open_product_has_larger_tiles_for_more_rows(half):
+    data = parse("g (float[1, s, 384] x) => (float[] y) { y = MatMul(x, w) }", w=random(384, 1152))
+    (product,) = (group.anchor for _, group in kernels_for(H100, data, {"x": random(1, 9, 384)}, half) if group.anchor)
+    forms = product.alternatives()
+    assert 1 <= len(forms) <= 2
+    assert all((form.shape, form.operands) == (product.shape, product.operands) for _, form in forms)
+    tiles = [next((form for size, form in forms if evaluate(size, {"s": s}) >= 0), product).tile for s in (4, 128, 999)]
+    areas = [tile.rows * tile.columns for tile in tiles]
+    assert areas == sorted(areas) and areas[0] < areas[-1] and tiles[1] == product.tile
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "axes"),
+    [
+        ("ReduceSum", "n", [0]),
+        ("ReduceMax", "n,12", [0]),
+        ("ReduceMin", "2,n", [1]),
+        ("ReduceSum", "n,2,5", [0, 2]),
+    ],
+)
+def test_a_few_open_rows_are_reduced_by_many_groups(gpu, op, shape, axes):
+    data = parse(f"g (float[{shape}] x) => (float[] y) {{ y = {op}(x, axes) }}", axes=np.array(axes))
+    calls = [{"x": random(*map(int, shape.replace("n", n).split(","))) + 9} for n in ("2", "1001", "4096")]
+    assert len(kinds(agree(gpu, data, *calls))) <= 2
+    assert len(kernels_for(H100, data, calls[0])) == 2
 
 
 def test_only_halves_go_to_tensor_cores(gpu):

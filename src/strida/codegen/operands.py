@@ -8,7 +8,7 @@ from strida.ir import build, guards
 from strida.ir.dtypes import DType
 from strida.ir.primitives import Conv, Sliding, Window
 from strida.ir.regions import Region
-from strida.ir.sizes import Shape, Size, round_up
+from strida.ir.sizes import Shape, Size, never_negative, round_up
 from strida.ir.tensor import Iota, Operand, Tensor
 
 
@@ -65,10 +65,10 @@ def merged_axes(axes: Sequence[tuple[Size, Size]]) -> list[tuple[Size, Size]]:
 
 
 def stays_inside(op: Sliding) -> bool:
-    """Whether no window reaches into the padding."""
+    """Whether no window reaches into the padding, in any call."""
     axes = zip(op.operands[0].shape[1:-1], op.shape[1:-1], *op.window, strict=True)
     return all(
-        before == 0 and guards.at_most((count - 1) * stride + (taps - 1) * gap + 1, size)
+        before == 0 and never_negative((size - (taps - 1) * gap - 1) // stride + 1 - count)
         for size, count, taps, stride, gap, before in axes
     )
 

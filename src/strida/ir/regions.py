@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from strida.ir.guards import at_most, less
-from strida.ir.sizes import Shape, Size, exact_quotient, hint, product, total, varies_in_run
+from strida.ir.sizes import Shape, Size, Sym, exact_quotient, hint, product, total, varies_in_run
 
 
 class Region(NamedTuple):
@@ -108,13 +108,13 @@ def compose(outer: Region, inner: Region) -> Region | None:
         if stride == 0:
             axes.append((size, 0))
             continue
-        digit = next(i for i, weight in enumerate(weights) if hint(weight) <= abs(hint(stride)))
-        if (step := exact_quotient(stride, weights[digit])) is None:
-            return None
+        digit, step = next((i, n) for i, each in enumerate(weights) if (n := exact_quotient(stride, each)) is not None)
         radix = digits[digit][0]
-        if hint((size - 1) * step) >= hint(radix):
-            span = exact_quotient(radix, step)
-            if span is None or (laps := exact_quotient(size, span)) is None:
+        span = exact_quotient(radix, step)
+        laps = None if span is None else exact_quotient(size, span)
+        # An open number of laps may be 1 in this call, but not in the next.
+        if (digit and isinstance(laps, Sym) and hint(step) > 0) or hint((size - 1) * step) >= hint(radix):
+            if span is None or laps is None:
                 return None
             pending.append((laps, stride * span))
             size = span

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from strida.ir.dtypes import FLOAT32
+from strida.ir.estimates import may_reach
 from strida.ir.primitives import MatMul, Reduce
 from strida.ir.regions import Region
-from strida.ir.sizes import Size, hint, product
+from strida.ir.sizes import Size, product
 from strida.ir.tensor import Buffer, Map, Tensor
 from strida.passes.formula import Formula, Term
 from strida.passes.rewrite import is_whole, made_by, rewrite, scalar_of
@@ -53,7 +54,7 @@ def _attention(buffer: Buffer) -> Attention | None:
     weights, v = buffer.operands
     guarded = _without_nan_guard(weights)
     scores = _softmax_input(weights if guarded is None else guarded)
-    if scores is None or hint(weights.shape[-2]) < _FEW_QUERIES or not is_whole(scores):
+    if scores is None or not may_reach(weights.shape[-2], _FEW_QUERIES) or not is_whole(scores):
         return None
     source = _product_behind(scores, _MAX_DEPTH)
     if source is None or source.shape[-2] != weights.shape[-2] or source.scope is not buffer.scope:

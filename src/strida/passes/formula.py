@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from strida.ir.dtypes import DType
 from strida.ir.primitives import in_order
 from strida.ir.regions import common_shape, compose
-from strida.ir.sizes import hint
+from strida.ir.sizes import expected
 from strida.ir.tensor import FLOAT_FUNCTIONS, Constant, Map, Tensor
 from strida.passes.rewrite import scalar_of
 
@@ -90,5 +90,5 @@ def unpacking(weights: Tensor) -> Formula | None:
 
 def is_smaller_unpacked(source: Map) -> bool:
     """Whether what `source` is computed from takes less memory than `source` itself."""
-    stored = sum(hint(part.size) * part.dtype.itemsize for part in in_order([source]) if isinstance(part, Constant))
-    return stored < hint(source.size) * source.dtype.itemsize
+    stored = sum(expected(part.size) * part.dtype.itemsize for part in in_order([source]) if isinstance(part, Constant))
+    return stored < expected(source.size) * source.dtype.itemsize

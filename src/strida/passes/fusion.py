@@ -12,8 +12,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from strida.ir import primitives as p
+from strida.ir.estimates import may_reach
 from strida.ir.regions import Region, common_shape, compose
-from strida.ir.sizes import Shape, Size, hint, product, total
+from strida.ir.sizes import Shape, Size, expected, product, total
 from strida.ir.tensor import Buffer, Map, Scope, Tensor
 from strida.passes.formula import Formula, Term
 from strida.passes.rewrite import is_whole
@@ -183,7 +184,7 @@ class _Fuser:
             cluster.write = Region.of([*cluster.write.axes, (length, 0)], cluster.write.offset)
         else:
             by_row = Region.of([(reduce.size, 1), (length, 0)])
-            lone = reduce.size == 1 and hint(length) > _HUGE_ROW
+            lone = reduce.size == 1 and may_reach(length, _HUGE_ROW + 1)
             if lone or cluster.inner not in (None, length) or view.merged() != by_row.merged():
                 return False
             shape = common_shape([source.region, by_row], cluster.shape)
@@ -250,9 +251,10 @@ def _wastes_nothing(view: Region, buffer: Buffer) -> bool:
     axes = view.merged().axes
     if axes and axes[-1][1] == 0:  # it is hoisted out of the innermost loop
         repeats = axes.pop()[0]
-        if hint(repeats) >= _LONG_ROW and isinstance(buffer, Map) and buffer.dtype.kind != "f":
+        if may_reach(repeats, _LONG_ROW) and isinstance(buffer, Map) and buffer.dtype.kind != "f":
             return True
-    return all(stride != 0 for _, stride in axes) and hint(product(size for size, _ in axes)) <= hint(buffer.size)
+    visited = product(size for size, _ in axes)
+    return all(stride != 0 for _, stride in axes) and expected(visited) <= expected(buffer.size)
 
 
 def _finish(cluster: Cluster) -> Group:

@@ -21,7 +21,7 @@ from strida.codegen.kernel.ir import F32, I32, U16, Index, Operand, Type, Value
 from strida.codegen.kernel.shader import Shader, emit
 from strida.codegen.plan_kernel import PlanKernel
 from strida.ir.dtypes import FLOAT32, DType
-from strida.ir.sizes import Size, ceil_div, exact_quotient, hint, product
+from strida.ir.sizes import Size, ceil_div, exact_quotient, expected, product
 from strida.ir.tensor import Buffer, Tensor
 from strida.passes.schedule import storage_of
 
@@ -110,7 +110,7 @@ class Kernel(PlanKernel):
     def each(self, *sizes: Size) -> list[Index]:
         """Declares one thread for each element of a shape. Gives this thread's indices; spare threads end here."""
         count = product(sizes)
-        few = hint(count) < self.target.threads * self.target.processors
+        few = expected(count) < self.target.threads * self.target.processors
         threads = self.target.threads // 4 if few else self.target.threads
         (group,) = self.grid(threads, ceil_div(count, threads))
         position = self.thread + group * threads

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from strida.errors import ModelError
 from strida.ir import build, guards
+from strida.ir.estimates import may_reach
 from strida.ir.graph import Node
 from strida.ir.primitives import Window
-from strida.ir.sizes import Shape, Size, ceil_div, hint, product
+from strida.ir.sizes import Shape, Size, ceil_div, product
 from strida.ir.tensor import Tensor
 from strida.ops.registry import operator
 
@@ -114,7 +115,7 @@ def conv_transpose(
     befores = tuple(tap - 1 - skip for tap, skip in zip(taps, skipped, strict=True))
     window = Window(taps, (1,) * rank, (1,) * rank, befores)
     spans = [(size - 1) * gap + 1 for size, gap in zip(map(guards.static, w.shape[2:]), dilations, strict=True)]
-    if group == 1 and hint(w.shape[1]) >= _WIDE_PHASE and _phases_differ(spans, strides):
+    if group == 1 and may_reach(w.shape[1], _WIDE_PHASE) and _phases_differ(spans, strides):
         y = _phase_by_phase(x, weights, window, sizes, spans, strides)
     else:
         y = build.conv(x, weights, window, sizes, group)

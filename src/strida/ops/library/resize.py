@@ -12,7 +12,7 @@ from strida.errors import ModelError
 from strida.ir import build, guards
 from strida.ir.dtypes import FLOAT32, FLOAT64, INT64, DType, highest, is_float, is_integer, lowest
 from strida.ir.graph import Node
-from strida.ir.sizes import Size, ceil_div, exact_quotient, hint
+from strida.ir.sizes import Size, ceil_div, exact_quotient, expected
 from strida.ir.tensor import Tensor, apply, as_tensor
 from strida.ops.known import known_floats
 from strida.ops.library.shapes import along, known_shape
@@ -140,7 +140,7 @@ def _changing(x: Tensor, stretches: Sequence[_Stretch]) -> list[_Stretch]:
     if len({stretch.axis for stretch in stretches}) < len(stretches):
         raise ModelError(f"an axis of {list(x.shape)} is named twice")
     changing = [s for s in stretches if s.crop or not guards.equal(s.numerator, s.denominator)]
-    return sorted(changing, key=lambda s: (hint(s.length) > hint(s.size), -s.axis))
+    return sorted(changing, key=lambda s: (expected(s.length) > expected(s.size), -s.axis))
 
 
 def _source_places(stretch: _Stretch, rule: str, dtype: DType) -> Tensor:

@@ -9,7 +9,7 @@ from strida.errors import ModelError
 from strida.ir import build, guards
 from strida.ir.dtypes import FLOAT64
 from strida.ir.graph import Node
-from strida.ir.sizes import Size, hint
+from strida.ir.sizes import Size
 from strida.ir.tensor import Tensor, apply, as_tensor
 from strida.ops.known import known_int, known_size
 from strida.ops.library.casting import element_type
@@ -31,7 +31,7 @@ def _transform(x: Tensor, length: Size, inverse: bool, onesided: bool) -> Tensor
     half, to_real = length // 2 + 1, inverse and onesided
     points = guards.smaller(x.shape[-2], half if to_real else length)  # padding would only add zeros to the sums
     count, x = half if onesided and not inverse else length, x.slice(-2, 0, points)
-    if hint(length) > _LONGEST_PRODUCT and (factor := _factor(guards.static(length))) > 1:
+    if guards.less(_LONGEST_PRODUCT, length) and (factor := _factor(guards.static(length))) > 1:
         if to_real:
             x = _with_mirror_images(x, build.coordinates(x.shape, -2), length)
         padded = build.pad(x, [0] * x.rank, [*[0] * (x.rank - 2), length - points, 0])

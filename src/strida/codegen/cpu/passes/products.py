@@ -8,10 +8,10 @@ from strida.codegen.cpu.templates.amx_gemm import AmxGemm
 from strida.codegen.cpu.templates.gemm import Gemm, Unpacking
 from strida.codegen.cpu.templates.tile import Tile
 from strida.codegen.operands import contiguous_rows, extended, merged_axes, padded_for, stays_inside, windows
-from strida.ir import build
+from strida.ir import build, guards
 from strida.ir.dtypes import INT8, INT16, INT32, UINT8
 from strida.ir.primitives import Conv, MatMul, Window
-from strida.ir.sizes import Shape, Size, ceil_div, hint, product
+from strida.ir.sizes import Shape, Size, ceil_div, product
 from strida.ir.tensor import Tensor
 from strida.passes.contractions import is_compressed
 from strida.passes.formula import Formula, unpacking
@@ -50,7 +50,7 @@ def convolve(op: Conv, tile: Tile) -> Tensor:
 
     rows = op.shape[:-1]
     window: Window | None = op.window
-    if hint(depth) < _FEW_CHANNELS and not batch:  # with explicit padding, a whole row of taps is one run
+    if guards.static(depth) < _FEW_CHANNELS and not batch:  # with explicit padding, a whole row of taps is one run
         left, window = padded_for(left, op.window, rows[1:], fill), None
     if window is None or stays_inside(op):
         axes = windows(left, op.window, rows[1:]).region.axes

@@ -17,8 +17,9 @@ from strida.codegen.cpu.templates.tile import Product, Tile
 from strida.codegen.operands import in_memory, product_as_reduction
 from strida.errors import UnsupportedError
 from strida.ir.dtypes import FLOAT32, FLOAT64, INT8, UINT8
+from strida.ir.estimates import may_reach
 from strida.ir.primitives import Conv, MatMul, Pool, Scan, Scatter, Sort, Suppress
-from strida.ir.sizes import Size, hint, product
+from strida.ir.sizes import Size, expected, product
 from strida.ir.tensor import Buffer, Map, Tensor
 from strida.passes.attention import Attention
 from strida.passes.contractions import is_compressed
@@ -80,7 +81,7 @@ def read_as_bfloat16(op: Buffer, target: Target) -> Sequence[Tensor]:
         return ()
     weights, columns = op.operands[1], op.shape[-1] // (op.groups if isinstance(op, Conv) else 1)
     plain = weights.unbroadcast().is_constant and not is_compressed(weights) and isinstance(weights.shape[-2], int)
-    return op.operands[:1] if plain and hint(columns) >= _FEWEST_COLUMNS else ()
+    return op.operands[:1] if plain and may_reach(columns, _FEWEST_COLUMNS) else ()
 
 
 def _cannot_saturate(weights: Tensor) -> bool:
@@ -96,7 +97,7 @@ def _matmul(op: MatMul, target: Target) -> Tensor:
     left, right = op.operands
     tile = _tile(op, op.shape[-1], target)
     reuse = product(size for size, stride in right.region.axes[:-2] if stride == 0) * op.shape[-2]
-    worth_packing = right.unbroadcast().is_constant or (tile and hint(reuse) > tile.rows // 2)
+    worth_packing = right.unbroadcast().is_constant or (tile and may_reach(reuse, tile.rows // 2 + 1))
     if tile and worth_packing and op.shape[-1] != 1:
         return _summed([products.matmul(part, tile) for part in _split_depth(op, tile)])
     return product_as_reduction(left, right, op.dtype)
@@ -118,13 +119,13 @@ def _conv(op: Conv, target: Target) -> Tensor:
 def _split_depth(op: Contraction, tile: Tile) -> list[Contraction]:
     """Products over slices of the channels, if a panel of the whole would not stay in the cache while it is reused."""
     left, right, *rest = op.operands
-    depth, reuse = left.shape[-1], hint(product(op.shape[:-1]))
-    panel_bytes = hint(op.flops // op.size) // 2 // tile.packing * tile.columns * tile.word.bits // 8
+    depth, reuse = left.shape[-1], product(op.shape[:-1])
+    panel_bytes = expected(op.flops // op.size) // 2 // tile.packing * tile.columns * tile.word.bits // 8
     needed = -(-panel_bytes // (tile.target.cache_bytes // 4))
     if (
         tile.product == "amx"
         or needed <= 1
-        or reuse <= tile.rows
+        or not may_reach(reuse, tile.rows + 1)
         or depth != right.shape[-2]
         or not right.unbroadcast().is_constant
     ):

@@ -11,10 +11,11 @@ from dataclasses import replace
 from strida.codegen.cpu.target import Target
 from strida.codegen.cpu.templates.stencil import Stencil
 from strida.codegen.operands import channel_per_output, contiguous_rows, padded_for, windows, with_spatial_axes
-from strida.ir import build
+from strida.ir import build, guards
 from strida.ir.dtypes import BOOL, INT32
+from strida.ir.estimates import may_reach
 from strida.ir.primitives import Conv, Pool, Window
-from strida.ir.sizes import Size, hint, product
+from strida.ir.sizes import Size, product
 from strida.ir.tensor import Tensor
 
 _LARGEST_STENCIL = 32  # taps in a row
@@ -28,7 +29,7 @@ def is_narrow(op: Conv, target: Target) -> bool:
 
 def _stays_in_its_vector(op: Conv, target: Target) -> bool:
     """Whether a stencil can compute it: each group's inputs lie in the same vector as its outputs."""
-    depth, outputs = map(hint, op.operands[1].shape[-2:])
+    depth, outputs = map(guards.static, op.operands[1].shape[-2:])
     aligned = depth == 1 or (depth * op.groups == outputs and target.lanes % depth == 0)
     return op.groups > 1 and aligned and _fits_stencil(op.window)
 
@@ -53,7 +54,7 @@ def pool(op: Pool) -> Tensor:
     kernel, fill = op.window.kernel, build.full((), build.identity_of(op.op, op.dtype), op.dtype)
     if len(kernel) > 1 and (len(kernel) > 2 or kernel[0] + math.prod(kernel[1:]) + _COST_OF_A_PASS < math.prod(kernel)):
         return _first_axis_last(op)
-    if _fits_stencil(op.window) and op.dtype != BOOL and hint(op.shape[-1]) >= _FEW_CHANNELS:
+    if _fits_stencil(op.window) and op.dtype != BOOL and may_reach(op.shape[-1], _FEW_CHANNELS):
         return _stencil(op, op.op, op.operands[0], fill)
     return build.reduce(op.op, _spread(op, fill), range(-1 - len(kernel), -1), keep=False)
 

@@ -14,8 +14,9 @@ from contextlib import contextmanager
 from strida.codegen.cpu.kernel import Kernel
 from strida.codegen.kernel.ir import F32, I8, I64, U8, U16, Builder, Index, Value
 from strida.codegen.kernel.llvm import Function, emit
+from strida.ir import guards
 from strida.ir.dtypes import ALIGNMENT, FLOAT32, DType, named
-from strida.ir.sizes import Size, hint
+from strida.ir.sizes import Size
 
 SIDE = 32  # of a step, in every direction
 STEP = SIDE * SIDE  # elements of either operand
@@ -50,7 +51,7 @@ def pack_row(k: Kernel, source: Value, dtype: DType, length: Size, target: Value
     def halves(place: Value, count: int) -> Value:
         return k.convert(place.load(count), FLOAT32, bfloat16()) if dtype == FLOAT32 else place.load(count)
 
-    whole, rest = divmod(hint(length), SIDE)
+    whole, rest = divmod(guards.static(length), SIDE)
     for step in range(whole) if whole <= 2 else k.range(0, k.size(whole)):
         (target + step * STEP).store(halves(source + step * SIDE, SIDE))
     if rest:

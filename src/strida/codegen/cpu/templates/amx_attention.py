@@ -14,8 +14,9 @@ from strida.codegen.kernel import maths
 from strida.codegen.kernel.ir import F32, U16, U32, Index, Value
 from strida.codegen.operands import contiguous_rows
 from strida.codegen.point import Epilogue, Point, fold_lanes
+from strida.ir import guards
 from strida.ir.dtypes import FLOAT32
-from strida.ir.sizes import ceil_div, hint, product
+from strida.ir.sizes import ceil_div, product
 from strida.ir.tensor import Tensor
 from strida.passes.attention import Attention
 from strida.passes.formula import Formula, Term
@@ -57,7 +58,7 @@ class _Attention:
     def __init__(self, k: Kernel, op: AmxAttention, epilogue: Epilogue) -> None:
         self.k, self.op, self.epilogue = k, op, epilogue
         self.batch, self.queries, self.keys = op.shape[:-2], op.shape[-2], op.operands[1].shape[-2]
-        self.depth, self.size = (hint(x.shape[-1]) for x in op.operands[1:3])
+        self.depth, self.size = (guards.static(x.shape[-1]) for x in op.operands[1:3])
         self.key_steps = ceil_div(self.keys, SIDE)
         self.pitch = self.key_steps * SIDE + SIDE + _LANES  # with room for padding, and never a power of two
         self.packed_queries = k.scratch(U16, SIDE * self.depth)
@@ -136,7 +137,7 @@ class _Attention:
         (self.totals + row).store(fold_lanes("add", total.load()))
 
     def finish(self, batch: list[Index], top: Value, rows: Value) -> None:
-        k, size = self.k, hint(self.op.shape[-1])
+        k, size = self.k, guards.static(self.op.shape[-1])
         first_row = top + k.offset(batch, [product(self.op.shape[axis + 1 : -1]) for axis in range(len(batch))])
         for column in range(0, size, SIDE):
             values = self.packed_values + k.size(self.key_steps) * (column * SIDE)

@@ -13,7 +13,7 @@ from strida.codegen.kernel.elementwise import stored_type
 from strida.codegen.kernel.ir import U8, U16, Index, Value
 from strida.codegen.point import Epilogue
 from strida.ir.dtypes import ALIGNMENT
-from strida.ir.sizes import Size, ceil_div, hint, round_up
+from strida.ir.sizes import Size, ceil_div, expected, round_up
 from strida.passes.schedule import Group
 
 _MOST_TILES = 40  # in a block of rows
@@ -40,8 +40,8 @@ class _Writer(GemmWriter):
         self.tap_steps = self.depth * self.tile.packing // SIDE
         self.steps = self.taps * self.tap_steps
         self.gathered = k.scratch(U16, self.block * self.steps * SIDE)
-        if hint(ceil_div(self.count, self.block)) < hint(k.most_parts):  # each part would gather the same rows again
-            k.most_parts = 1
+        if expected(ceil_div(self.count, self.block)) < expected(k.most_parts):
+            k.most_parts = 1  # each part would gather the same rows again
 
     @property
     def streams_weights(self) -> bool:
@@ -50,7 +50,7 @@ class _Writer(GemmWriter):
     def rows_per_block(self) -> Size:
         if not self.streams_weights:
             return SIDE
-        tile_bytes = hint(self.taps * self.depth) * 4 * SIDE
+        tile_bytes = expected(self.taps * self.depth) * 4 * SIDE
         tiles = min(max(self.tile.target.cache_bytes // 2 // tile_bytes, 1), _MOST_TILES)
         return round_up(ceil_div(self.count, ceil_div(self.count, tiles * SIDE)), SIDE)
 
@@ -67,7 +67,7 @@ class _Writer(GemmWriter):
     def multiply(self, weights: Value, start: Value, rows: Value) -> None:
         """Each tile of rows fetches its share of the next panel."""
         k, steps = self.k, self.k.size(self.steps)
-        lines = -(-_STEP_BYTES // ALIGNMENT // hint(self.block // SIDE)) if self.streams_weights else 0
+        lines = -(-_STEP_BYTES // ALIGNMENT // expected(self.block // SIDE)) if self.streams_weights else 0
         ahead = weights.cast(U8.pointer) + (start // SIDE * (lines * ALIGNMENT) + _STEP_BYTES) * steps
         amx.multiply(
             k, rows - start, self.gathered + start * steps * SIDE, weights, steps, self.sums, SIDE, ahead, lines

@@ -18,7 +18,7 @@ from strida.codegen.cpu.templates.unpacking import Unpacker
 from strida.codegen.kernel.ir import BOOL, I64, Index, Value
 from strida.codegen.point import Epilogue
 from strida.ir.primitives import Window
-from strida.ir.sizes import Shape, Size, ceil_div, hint, product, round_up
+from strida.ir.sizes import Shape, Size, ceil_div, expected, maximum, product, round_up
 from strida.passes.formula import Formula, Term
 from strida.passes.schedule import Anchor, Group
 
@@ -62,10 +62,9 @@ class GemmWriter:
         self.tap_axes = self.left.region.axes[len(op.batch) + len(op.rows) : -1]
         self.taps = product(op.window.kernel if op.window else (size for size, _ in self.tap_axes))
         self.depth = round_up(self.left.shape[-1], self.depth_multiple) // self.tile.packing
-        self.weight_bytes = hint(self.taps * self.depth * self.columns) * self.tile.word.bits // 8
+        self.weight_bytes = expected(self.taps * self.depth * self.columns) * self.tile.word.bits // 8
         low = isinstance(self.count, int) and self.tile.is_low(self.count)
         self.prefetches = op.unpack is None and self.weight_bytes > _SMALL_WEIGHTS and not low
-        self.spills = hint(op.size) * 4 > k.target.cache_bytes // 2  # the result is unlikely to be in the cache
         self.block = self.rows_per_block()
         # LLVM takes vectors of other widths apart. The spare lanes land on slots that are filled later, or unused.
         self.table_lanes = 1 << (self.tile.rows - 1).bit_length()
@@ -83,8 +82,9 @@ class GemmWriter:
         if self.weight_bytes <= cache // 4 and self.op.unpack is None:
             few = isinstance(self.count, int) and self.count < _FEWEST_TILES * tile.rows
             return round_up(self.count, tile.rows) if few else _FEWEST_TILES * tile.rows
-        tile_bytes = hint(self.depth) * min(hint(self.taps), 2) * tile.word.bits // 8 * tile.rows  # taps overlap
-        tiles = min(max(cache // 2 // tile_bytes, _FEWEST_TILES), _MOST_TILES)
+        tile_bytes = self.depth * min(expected(self.taps), 2) * (tile.word.bits // 8) * tile.rows  # taps overlap
+        fitting = maximum([cache // 2 // tile_bytes, _FEWEST_TILES])
+        tiles = fitting + _MOST_TILES - maximum([fitting, _MOST_TILES])  # the smaller of the two
         return round_up(ceil_div(self.count, ceil_div(self.count, tiles * tile.rows)), tile.rows)
 
     def write(self) -> None:
@@ -142,9 +142,10 @@ class GemmWriter:
                 yield self.sums + row * tile.columns, position
 
         for start in k.range(top, rows, tile.rows):
-            for _, position in each_row(start) if self.spills else ():
-                for piece in pieces.values():
-                    self.epilogue.row(piece, position).prefetch()
+            for _ in self.when_spilling():
+                for _, position in each_row(start):
+                    for piece in pieces.values():
+                        self.epilogue.row(piece, position).prefetch()
             if weights is not None:
                 self.multiply(weights, start, rows)
             for sums, position in each_row(start):
@@ -153,6 +154,15 @@ class GemmWriter:
                 for offset in () if width else k.range(0, k.size(self.columns) - column):
                     single = self.epilogue.columns(column + offset, 1)
                     self.epilogue.row(single, position).finish((sums + offset).load())
+
+    def when_spilling(self) -> Iterator[None]:
+        """Branches on whether the result is too large to be in the cache."""
+        k, size, most = self.k, self.op.size, self.k.target.cache_bytes // 2 // 4
+        if not isinstance(size, int):
+            with k.when(k.argument(size) > most):
+                yield
+        elif size > most:
+            yield
 
     def multiply(self, weights: Value, start: Value, rows: Value) -> None:
         k, tile = self.k, self.tile

@@ -12,12 +12,14 @@ from strida.codegen.kernel.ir import Index, Value
 from strida.codegen.point import Point, fold_lanes
 from strida.codegen.totals import Total
 from strida.ir.dtypes import UINT8
-from strida.ir.sizes import Size, ceil_div, hint, product
+from strida.ir.estimates import ample, may_reach
+from strida.ir.sizes import Size, ceil_div, expected, never_negative, product, round_up
 from strida.ir.tensor import Tensor
 from strida.passes.formula import COSTLY, Formula, steps_for
 from strida.passes.schedule import Group
 
 _BLOCK = 1024  # elements of a long axis in one task
+_ENOUGH_TASKS = 32  # with fewer rows than this, each is cut into several tasks
 _STRIP = 64  # cache lines that a transposing kernel keeps open
 _CHAINS = 4  # independent accumulators, enough to hide the latency of an addition
 _LONGEST_KEPT_ROW = 1 << 16
@@ -62,10 +64,17 @@ def _pieces(
             strip = indices.pop(len(outer) - strip_rows)
             for row in k.range(first, last):
                 yield [*indices, row], strip * block, k.min((strip + 1) * block, k.size(length))
-    elif outer and (hint(product(outer)) >= 32 or hint(length) <= block):
+    elif outer and (never_negative(product(outer) - _ENOUGH_TASKS) or not may_reach(length, block + 1)):
         for indices, first, last in k.tasks(*outer):
             for row in k.range(first, last):
                 yield [*indices, row], 0, k.size(length)
+    elif not isinstance(product(outer), int):  # rows are cut only in a call that brings few of them
+        span = round_up(ceil_div(length, ceil_div(_ENOUGH_TASKS, product(outer))), block)
+        for (piece, *indices), first, last in k.tasks(ceil_div(length, span), *outer):
+            start = piece * k.size(span)
+            stop = k.min(start + k.size(span), k.size(length))
+            for row in k.range(first, last):
+                yield [*indices, row], start, stop
     else:
         for indices, first, last in k.tasks(*outer, ceil_div(length, block)):
             yield indices, first * block, k.min(last * block, k.size(length))
@@ -82,7 +91,7 @@ def _arranged(group: Group, lanes: int) -> tuple[Group, int]:
 
     def cost(axis: int) -> float:
         """For each element: arithmetic, starting a row, and moving lanes one by one."""
-        size = hint(shape[axis])
+        size = ample(shape[axis])
         return work / min(size, lanes) + 4 / size + 1.5 * len(strided(axis))
 
     best = last if gathers or not isinstance(shape[last], int) else min(reversed(range(len(shape))), key=cost)
@@ -90,7 +99,7 @@ def _arranged(group: Group, lanes: int) -> tuple[Group, int]:
         order, within = [*range(best), *range(best + 1, len(shape)), best], last - best
     else:
         dense = [axis for axis in range(last) if any(x.region.strides[axis] == 1 for x in strided(last))]
-        if not dense or hint(shape[last]) <= _STRIP:
+        if not dense or not may_reach(shape[last], _STRIP + 1):
             return group, 0
         order, within = [*range(dense[0]), *range(dense[0] + 1, last), dense[0], last], 1
     formula = Formula(group.formula.terms, [x.transpose(order) for x in group.formula.reads])
@@ -110,7 +119,7 @@ def _reduces_by_column(group: Group) -> bool:
 
     def fit(axis: int) -> float:
         scattered = sum(x.region.strides[axis] not in (0, 1) for x in group.tensors)
-        return min(hint(shape[axis]), 16) / (1 + 8 * scattered)
+        return min(ample(shape[axis]), 16) / (1 + 8 * scattered)
 
     return fit(-group.inner - 1) > fit(-1)
 
@@ -144,7 +153,7 @@ class _RowReduction:
         self.index: Index = 0
         self.point = Point(k, group.formula, len(self.shape), group.write, group.inner)
         self.point.special = self.special
-        short = group.inner == 1 and hint(self.shape[-1]) <= _LONGEST_KEPT_ROW
+        short = group.inner == 1 and expected(self.shape[-1]) <= _LONGEST_KEPT_ROW
         kept = _worth_keeping(group.formula, self.point, self.inner[-1]) if short else []
         terms = group.formula.terms
         self.kept = {n: k.scratch(elementwise.stored_type(terms[n].dtype), self.shape[-1]) for n in kept}
@@ -186,7 +195,7 @@ class _RowReduction:
     def reduce(self, point: Point, number: int) -> Value:
         k, term, length = self.k, point.terms[number], self.shape[-1]
         point.hoist(self.inner, term.args[0])
-        chains = _CHAINS if len(point.terms) < 32 and hint(length) >= 4 * _CHAINS * k.target.lanes else 1
+        chains = _CHAINS if len(point.terms) < 32 and may_reach(length, 4 * _CHAINS * k.target.lanes) else 1
         widths = k.widths(length, [chains * k.target.lanes, k.target.lanes])
         lines = product(self.shape[axis] for axis in self.inner[:-1])
         steps = [length // widths[0], *(ceil_div(wider, width) for wider, width in pairwise(widths))]

@@ -5,14 +5,17 @@ from __future__ import annotations
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+from strida import tuning
 from strida.codegen.cpu.kernel import Kernel
 from strida.codegen.cpu.templates.tile import dot, pinned
 from strida.codegen.kernel import elementwise
 from strida.codegen.kernel.ir import I32, U64, Index, Value
 from strida.codegen.point import Epilogue
+from strida.ir import guards
 from strida.ir.build import identity_of
+from strida.ir.estimates import ample
 from strida.ir.primitives import Window
-from strida.ir.sizes import Size, ceil_div, hint
+from strida.ir.sizes import Size, ceil_div
 from strida.passes.schedule import Anchor, Group
 
 _MOST_COLUMNS = 24  # of the input under one run; more pointers than this only spill
@@ -31,7 +34,7 @@ class Stencil(Anchor):
     @property
     def depth(self) -> int:
         """The channels in a group."""
-        return hint(self.operands[2].shape[-2]) if self.op == "dot" else 1
+        return guards.static(self.operands[2].shape[-2]) if self.op == "dot" else 1
 
 
 def stencil(k: Kernel, group: Group) -> str:
@@ -75,7 +78,7 @@ def _run_length(k: Kernel, op: Stencil) -> int:
 
     def cost(run: int) -> float:
         columns = len({pixel * across + tap * gap for pixel in range(run) for tap in range(width)})
-        runs = -(-length // run) if isinstance(length, int) else hint(length) / run + 0.5
+        runs = -(-length // run) if isinstance(length, int) else ample(length, tuning.AMPLE_PIXELS) / run + 0.5
         return runs * (run * width + columns + width + 4 + 4 * max(columns - _MOST_COLUMNS, 0))
 
     return min(range(1, max(min(8, k.target.registers - 3 - width), 4) + 1), key=cost)

@@ -6,13 +6,15 @@ import functools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from strida import tuning
 from strida.codegen.cpu.kernel import Kernel
 from strida.codegen.cpu.target import IntegerDot, Target
 from strida.codegen.cpu.templates import amx
 from strida.codegen.kernel.ir import BF16, F32, F64, I8, I16, I32, I64, U8, Builder, Index, Type, Value
 from strida.codegen.kernel.llvm import Function, emit
 from strida.ir.dtypes import ALIGNMENT
-from strida.ir.sizes import Size, ceil_div, hint
+from strida.ir.estimates import ample
+from strida.ir.sizes import Size, ceil_div, expected
 
 Product = Literal["float32", "float64", "bfloat16", "amx", "small fours"] | IntegerDot
 
@@ -48,7 +50,7 @@ class Tile(NamedTuple):
 
         def cost(tile: Tile) -> float:
             loads_per_product = 1 / tile.rows + 1 / tile.vectors
-            return -(-hint(columns) // tile.columns) * tile.columns * (1 + loads_per_product / 2)
+            return -(-ample(columns, tuning.AMPLE_COLUMNS) // tile.columns) * tile.columns * (1 + loads_per_product / 2)
 
         return min((cls(target, product, rows, count) for rows, count in shapes if rows >= 4), key=cost)
 
@@ -82,7 +84,7 @@ class Tile(NamedTuple):
         """Each tile in a block of rows fetches its share of the next panel, so weights arrive at an even pace."""
         step = ceil_div(self.columns * self.word.bits // 8, block // self.rows)
         following = (panel + k.size(depth * self.columns)).cast(U8.pointer)
-        lines = 1 << (hint(ceil_div(step * _UNROLL, ALIGNMENT)) - 1).bit_length()
+        lines = 1 << (expected(ceil_div(step * _UNROLL, ALIGNMENT)) - 1).bit_length()
         return Prefetch(following + row // self.rows * k.size(step * depth), k.size(step * _UNROLL), lines)
 
     def multiply(

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from strida import tuning
 from strida.codegen.cpu.kernel import Kernel
 from strida.codegen.cpu.passes.products import panels
 from strida.codegen.cpu.templates.cook_toom import Transform, transform
@@ -21,10 +22,11 @@ from strida.codegen.cpu.templates.tile import Tile
 from strida.codegen.kernel.ir import F32, I64, Index, Value
 from strida.codegen.operands import contiguous_rows, with_spatial_axes
 from strida.codegen.point import Epilogue
-from strida.ir import build
+from strida.ir import build, guards
 from strida.ir.dtypes import FLOAT32
+from strida.ir.estimates import ample
 from strida.ir.primitives import Conv, Window
-from strida.ir.sizes import Shape, ceil_div, hint, product, round_up
+from strida.ir.sizes import Shape, ceil_div, expected, product, round_up
 from strida.ir.tensor import Tensor, constant
 from strida.passes.schedule import Anchor, Group
 
@@ -52,9 +54,13 @@ def _patch_grid(shape: Shape, window: Window, patch: Sequence[int]) -> Shape:
     return shape[0] * shape[1], *(ceil_div(size, m * gap) * gap for size, m, gap in axes)
 
 
+def _typical(shape: Shape) -> Shape:
+    return expected(shape[0]), *(ample(size, tuning.AMPLE_PIXELS) for size in shape[1:])
+
+
 def cheapest_patch(op: Conv, tile: Tile) -> tuple[int, ...] | None:
     """The patch with the least estimated time, or None if direct convolution has it."""
-    channels, outputs = map(hint, op.operands[1].shape[-2:])
+    channels, outputs = map(guards.static, op.operands[1].shape[-2:])
     if op.groups > 1 or tile.product != "float32" or len(op.window.kernel) > 3 or channels < 16:
         return None
     _, window, shape = with_spatial_axes(3, op.operands[0], op.window, op.shape)
@@ -62,12 +68,13 @@ def cheapest_patch(op: Conv, tile: Tile) -> tuple[int, ...] | None:
     axes = sum(taps > 1 for taps in kernel)
     if max(window.strides[1:]) > 1 or not axes:
         return None
-    depth, columns = planes * channels, hint(round_up(outputs, tile.columns))
+    typical = _typical(shape)
+    depth, columns = planes * channels, outputs + -outputs % tile.columns
 
-    def cost(patch: tuple[int, ...] | None) -> float:
+    def cost(patch: tuple[int, ...] | None, scale: float) -> float:
         """In multiply-adds of one lane."""
         points = math.prod(kernel if patch is None else (m + r - 1 for m, r in zip(patch, kernel, strict=True)))
-        count = hint(product(_patch_grid(shape, window, patch or (1, 1))))
+        count = math.ceil(scale * expected(product(_patch_grid(typical, window, patch or (1, 1)))))
         products = points * depth * columns * (count + 1.0)
         # Each pass of a transform loads, combines and stores every value.
         transforms = 0 if patch is None else points * count * (depth + 1.5 * columns) * (3 + 5 * axes)
@@ -75,14 +82,17 @@ def cheapest_patch(op: Conv, tile: Tile) -> tuple[int, ...] | None:
         return (max(products, fetching) + min(products, fetching) / 3 + transforms) * (1 if patch is None else 1.1)
 
     choices = [[m for m in (2, 4, 6) if m + r - 1 <= _MOST_POINTS[axes] and r % 2] if r > 1 else [1] for r in kernel]
-    return min([None, *itertools.product(*choices)], key=cost)
+    patches = [None, *itertools.product(*choices)]
+    scales = (1.0,) if isinstance(op.size, int) else tuning.WINOGRAD_SCALES
+    least = {scale: min(cost(patch, scale) for patch in patches) for scale in scales}
+    return min(patches, key=lambda patch: sum(cost(patch, scale) / least[scale] for scale in scales))
 
 
 def convolve(op: Conv, tile: Tile, patch: tuple[int, ...]) -> Tensor:
     image, window, shape = with_spatial_axes(3, op.operands[0], op.window, op.shape)
     (planes, *kernel), (channels, outputs) = window.kernel, op.operands[1].shape[-2:]
-    depth, patches = planes * channels, product(_patch_grid(shape, window, patch))
-    if hint(ceil_div(patches, _FEWEST_TILES * tile.rows) * ceil_div(outputs, tile.columns)) < _FEW_TASKS:
+    depth, patches = planes * channels, product(_patch_grid(_typical(shape), window, patch))
+    if expected(ceil_div(patches, _FEWEST_TILES * tile.rows) * ceil_div(outputs, tile.columns)) < _FEW_TASKS:
         tile = Tile.choose(tile.target, tile.product, min(tile.columns, 2 * tile.lanes))
     matrix = np.kron(*(transform(m, r).weights for m, r in zip(patch, kernel, strict=True)))
     by_tap = op.operands[1].reshape((*window.kernel, channels, outputs)).move_axis(0, 2)
@@ -110,7 +120,7 @@ class _Winograd:
         self.points, self.depth = math.prod(self.spans), op.window.kernel[0] * op.operands[0].shape[-1]
         self.grid = _patch_grid(op.shape, op.window, op.patch)
         self.count = product(self.grid)
-        fitting = k.target.cache_bytes // 2 // (self.points * hint(self.depth) * 4 * self.tile.rows)
+        fitting = k.target.cache_bytes // 2 // (self.points * expected(self.depth) * 4 * self.tile.rows)
         most = min(max(fitting, _FEWEST_TILES), _MOST_TILES) * self.tile.rows
         self.blocks = ceil_div(self.count, most)
         self.block = round_up(ceil_div(self.count, self.blocks), self.tile.rows)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from strida.codegen.gpu.kernel import divides, is_aligned
+from strida.codegen.gpu.passes.long_rows import in_two_rounds
 from strida.codegen.gpu.target import Target
 from strida.codegen.gpu.templates import tiling
 from strida.codegen.gpu.templates.attention import BlockAttention
@@ -24,7 +25,7 @@ from strida.codegen.operands import (
 from strida.ir import build
 from strida.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, is_half
 from strida.ir.primitives import Conv, MatMul, Pool, Reduce, Scan, Scatter, Sort, Window
-from strida.ir.sizes import Shape, Size, hint, product
+from strida.ir.sizes import Shape, product
 from strida.ir.tensor import Buffer, Tensor, apply
 from strida.passes.attention import Attention
 from strida.passes.contractions import is_compressed, unfolded
@@ -32,8 +33,6 @@ from strida.passes.halves import as_stored
 from strida.passes.rewrite import rewrite, scalar_of
 
 _FEW = 4  # rows or columns, which reuse too little to be worth tiles
-_LONG_ROW = 1 << 14  # elements; one group of threads should take no more than this while others idle
-_OPEN_SIZE = 64  # an open size is planned as at least this, as later calls may bring far more than the first
 
 
 def select(results: Sequence[Tensor], target: Target, half: DType | None) -> list[Tensor]:
@@ -64,7 +63,7 @@ class _Selector:
             case Attention():
                 return self.attention(op)
             case Reduce():
-                return _in_two_rounds(op, self.target)
+                return in_two_rounds(op, self.target)
             case Scatter(op=None):
                 return _last_update_wins(op)
         return None
@@ -143,22 +142,18 @@ class _Selector:
         if not tensor_cores and right.unbroadcast().is_constant:
             right = _laid_along(right, -1)
         *batch, depth, columns = right.shape
-        problem = tiling.Problem(hint(product(batch)), _expected(product(rows)), _expected(columns), hint(depth))
-        tile = tiling.choose(self.target, problem, tensor_cores, 2 if tensor_cores else op.dtype.itemsize)
+        sizes = product(batch), product(rows), columns, depth
+        tile, others = tiling.choose_all(self.target, sizes, tensor_cores, 2 if tensor_cores else op.dtype.itemsize)
         kind, layout = TensorProduct if tensor_cores else Product, (rows, window, isinstance(op, Conv))
-        parts = kind(op.dtype, (tile.splits, *shape), (left, right, fill), op.flops, tile, *layout).tensor
+        parts = kind(op.dtype, (tile.splits, *shape), (left, right, fill), op.flops, tile, *layout, others).tensor
         return sum((parts.select(0, number) for number in range(1, tile.splits)), parts.select(0, 0))
 
     def attention(self, op: Attention) -> Tensor:
         queries, keys, values = map(self.stored, op.operands[:3])
         operands = [queries, keys.move_axis(-1, -2), values]
-        halves = all(hint(x.shape[-1]) % HEAD_STEP == 0 for x in operands) and self.for_tensor_cores(*operands)
+        halves = all(divides(HEAD_STEP, x.shape[-1]) for x in operands) and self.for_tensor_cores(*operands)
         kind, operands = (TensorAttention, list(map(_in_chunks, halves))) if halves else (BlockAttention, operands)
         return kind(op.dtype, op.shape, (*operands, *op.operands[3:]), op.flops, op.score, op.zero_if_nan).tensor
-
-
-def _expected(size: Size) -> int:
-    return size if isinstance(size, int) else max(hint(size), _OPEN_SIZE)
 
 
 def _laid_along(x: Tensor, axis: int) -> Tensor:
@@ -173,22 +168,6 @@ def _in_chunks(x: Tensor) -> Tensor:
     once = x.unbroadcast().broadcast((*x.unbroadcast().shape[:-1], x.shape[-1]))
     padded = extended(once.copy(), -1, CHUNK)  # the copy only sets the order in memory, and fuses away
     return (padded if is_aligned(padded, -1, CHUNK) else padded.copy()).broadcast((*x.shape[:-1], padded.shape[-1]))
-
-
-def _in_two_rounds(op: Reduce, target: Target) -> Tensor | None:
-    """A group of threads takes a whole row, so a few long rows are first reduced in pieces."""
-    source, kept = op.operands[0], len(op.shape)
-    across = hint(op.shape[-1]) if kept and source.region.strides[kept - 1] == 1 else 1
-    groups = hint(op.size) // min(across, 32)  # rows that lie side by side share a group
-    wanted = min(4 * target.processors // groups, hint(source.size) // groups // _LONG_ROW)
-    for axis in range(kept, source.rank) if wanted > 3 else ():
-        size = source.shape[axis]
-        counts = [n for n in range(2, min(wanted, hint(size)) + 1) if divides(n, size)]
-        if counts:
-            pieces = source.reshape((*source.shape[:axis], counts[-1], size // counts[-1], *source.shape[axis + 1 :]))
-            partial = build.reduce(op.op, pieces, [n for n in range(kept, pieces.rank) if n != axis], keep=False)
-            return build.reduce(op.op, partial, [-1], keep=False)
-    return None
 
 
 def _last_update_wins(op: Scatter) -> Tensor:

@@ -15,8 +15,9 @@ from strida.codegen.gpu.templates.tiles import multiply
 from strida.codegen.kernel import maths
 from strida.codegen.kernel.ir import F32, Index, Value
 from strida.codegen.point import Epilogue, Point, fold_lanes
+from strida.ir import guards
 from strida.ir.dtypes import FLOAT32
-from strida.ir.sizes import ceil_div, hint, product
+from strida.ir.sizes import ceil_div, expected, product
 from strida.ir.tensor import Tensor
 from strida.passes.attention import Attention
 from strida.passes.formula import Formula, Term
@@ -108,11 +109,11 @@ class _Attention:
         assert group.anchor
         self.k = k
         self.query_tensor, self.key_tensor, self.value_tensor = group.anchor.operands[:3]
-        self.depth = -(-hint(self.key_tensor.shape[-1]) // LANES) * LANES
-        self.size = -(-hint(self.value_tensor.shape[-1]) // (_TEAM * LANES)) * (_TEAM * LANES)
+        self.depth = -(-guards.static(self.key_tensor.shape[-1]) // LANES) * LANES
+        self.size = -(-guards.static(self.value_tensor.shape[-1]) // (_TEAM * LANES)) * (_TEAM * LANES)
         self.pitch = max(self.depth, self.size) + LANES
         teams = min(_MOST_TEAMS, k.target.threads // _TEAM)
-        plenty = hint(product(group.anchor.shape[:-1])) >= 4 * teams * k.target.processors
+        plenty = expected(product(group.anchor.shape[:-1])) >= 4 * teams * k.target.processors
         block = teams * (2 if plenty and self.pitch < 100 else 1)
         self.head = Head(k, group, _TEAM * teams, block)
         self.teams = Teams(k, _TEAM)

@@ -11,7 +11,8 @@ from strida.codegen.gpu.kernel import LANES, Kernel, divides, is_aligned
 from strida.codegen.kernel import elementwise
 from strida.codegen.kernel.ir import Type
 from strida.codegen.point import Point
-from strida.ir.sizes import ceil_div, hint
+from strida.ir.estimates import may_reach
+from strida.ir.sizes import ceil_div
 from strida.ir.tensor import Iota
 from strida.passes.formula import Formula
 from strida.passes.schedule import Group
@@ -55,10 +56,10 @@ def _crossing_axis(group: Group) -> int | None:
     """An axis along which the data is read, if none of it lies along the axis that is written."""
     shape = group.write.shape
     reads = [x for x in group.formula.reads if x.region.strides[-1] != 0 and not isinstance(x.buffer, Iota)]
-    if hint(shape[-1]) < _SHORTEST_TILED or any(x.region.strides[-1] in (1, -1) for x in reads):
+    if not may_reach(shape[-1], _SHORTEST_TILED) or any(x.region.strides[-1] in (1, -1) for x in reads):
         return None
     axes = (axis for x in reads for axis, stride in enumerate(x.region.strides) if stride == 1)
-    return next((axis for axis in axes if hint(shape[axis]) >= _SHORTEST_TILED), None)
+    return next((axis for axis in axes if may_reach(shape[axis], _SHORTEST_TILED)), None)
 
 
 def _through_tiles(k: Kernel, group: Group, across: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from strida.codegen.gpu.kernel import Kernel, divides
 from strida.codegen.gpu.templates.reading import Windows
@@ -11,7 +11,7 @@ from strida.codegen.gpu.templates.tiling import Tile
 from strida.codegen.kernel.ir import Index, Value
 from strida.codegen.point import Epilogue, Point
 from strida.ir.primitives import Window
-from strida.ir.sizes import Shape, ceil_div, product
+from strida.ir.sizes import Shape, Size, ceil_div, product
 from strida.passes.schedule import Anchor, Group
 
 
@@ -26,6 +26,10 @@ class Product(Anchor):
     rows: Shape
     window: Window | None
     batch_follows_rows: bool
+    other_tiles: tuple[tuple[Size, Tile], ...] = ()  # for smaller or larger calls; see `Anchor.alternatives`
+
+    def alternatives(self) -> Sequence[tuple[Size, Anchor]]:
+        return [(margin, replace(self, tile=tile, other_tiles=())) for margin, tile in self.other_tiles]
 
 
 class Share:

@@ -14,7 +14,9 @@ from strida.codegen.gpu.templates.teams import WARP, RowTeams, team_size
 from strida.codegen.kernel.ir import Index, Value
 from strida.codegen.point import Point, fold_lanes
 from strida.codegen.totals import Total
-from strida.ir.sizes import Size, ceil_div, hint, product
+from strida.ir.estimates import ample
+from strida.ir.sizes import Size, ceil_div, expected, product
+from strida.ir.tensor import IOTA
 from strida.passes.schedule import Group
 
 _MOST_HELD = 8  # vectors of a row that a thread keeps in registers from pass to pass
@@ -31,9 +33,10 @@ def reduction(k: Kernel, group: Group) -> str:
 def _lies_across(group: Group) -> bool:
     """Whether the largest read is contiguous from row to row, rather than along each."""
     outer = group.write.rank - group.inner
-    if not outer or not group.formula.reads:
+    reads = [x for x in group.formula.reads if x.buffer is not IOTA]
+    if not outer or not reads:
         return False
-    strides = max(group.formula.reads, key=lambda x: hint(x.unbroadcast().size)).region.strides
+    strides = max(reads, key=lambda x: expected(x.unbroadcast().size)).region.strides
     return strides[outer - 1] == 1 and strides[-1] != 1
 
 
@@ -108,4 +111,4 @@ class _Reduction:
 
 
 def _floor_power(size: Size) -> int:
-    return 1 << max(hint(size), 1).bit_length() - 1
+    return 1 << max(ample(size), 1).bit_length() - 1

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from strida.codegen.gpu.kernel import Kernel, power_of_two
 from strida.codegen.kernel import elementwise
 from strida.codegen.kernel.ir import U32, Index, Type, Value
-from strida.ir.sizes import Size, ceil_div, hint
+from strida.ir.estimates import ample
+from strida.ir.sizes import Size, ceil_div, expected
 
 WARP = 32
 _THREADS_TO_FILL = 1024  # for each processor
@@ -17,10 +18,11 @@ _WORTH_A_THREAD = 4  # elements or vectors
 
 
 def team_size(k: Kernel, rows: Size, length: Size, least: int = 1, most: int = 1 << 30) -> int:
-    """Enough threads to fill the device, while each still has something to do."""
-    filling = power_of_two(k.target.processors * _THREADS_TO_FILL // hint(rows))
-    useful = power_of_two(hint(length) // _WORTH_A_THREAD)
-    return min(max(min(filling, useful), min(least, power_of_two(hint(length)))), most, k.target.threads)
+    """Enough threads to fill the device, while each still has something to do. An open row may be long."""
+    filling = power_of_two(k.target.processors * _THREADS_TO_FILL // expected(rows))
+    longest = ample(length, k.target.threads * _WORTH_A_THREAD)
+    useful = power_of_two(longest // _WORTH_A_THREAD)
+    return min(max(min(filling, useful), min(least, power_of_two(longest))), most, k.target.threads)
 
 
 class Teams:
@@ -69,7 +71,7 @@ class RowTeams(Teams):
     """Declares a team for each row. Those past the last row repeat it, to reach every barrier, but must not store."""
 
     def __init__(self, k: Kernel, rows: Size, size: int, interleaved: bool = False) -> None:
-        few = hint(rows) * size < k.target.threads * k.target.processors and not interleaved
+        few = expected(rows) * size < k.target.threads * k.target.processors and not interleaved
         threads = max(size, k.target.threads // 4) if few else k.target.threads
         count = threads // size
         (group,) = k.grid(threads, ceil_div(rows, count))

@@ -12,7 +12,8 @@ from strida.codegen.gpu.templates.teams import WARP, Teams
 from strida.codegen.gpu.templates.tensor_cores import CHUNK, copy_chunk, fragment, multiply_add
 from strida.codegen.kernel import maths
 from strida.codegen.kernel.ir import F32, U16, U32, Index, Value
-from strida.ir.sizes import hint
+from strida.ir import guards
+from strida.ir.estimates import may_reach
 from strida.ir.tensor import Tensor
 from strida.passes.schedule import Group
 
@@ -35,8 +36,8 @@ class _TensorAttention:
         self.k, self.head = k, Head(k, group, _WARPS * WARP, _WARPS * 16)
         self.query_tensor, self.key_tensor, self.value_tensor = self.head.op.operands[:3]
         self.half = self.key_tensor.dtype
-        self.depth, self.size = hint(self.key_tensor.shape[-1]), hint(self.value_tensor.shape[-1])
-        self.block = 128 if max(self.depth, self.size) <= 32 and hint(self.head.keys) > 64 else 64  # keys
+        self.depth, self.size = guards.static(self.key_tensor.shape[-1]), guards.static(self.value_tensor.shape[-1])
+        self.block = 128 if max(self.depth, self.size) <= 32 and may_reach(self.head.keys, 65) else 64  # keys
         self.warp, self.lane = k.unravel(k.thread, (_WARPS, WARP))
         self.teams = Teams(k, 4)  # the threads that hold one row of a fragment
 
@@ -74,7 +75,7 @@ class _TensorAttention:
 
     def tile(self, x: Tensor, first: Index, rows: int, own_row: Index, own_chunk: Index) -> Value:
         """Starts copying a block of rows to a shared tile. Gives the place in it that this thread shows `fragment`."""
-        k, chunks = self.k, hint(x.shape[-1]) // CHUNK
+        k, chunks = self.k, guards.static(x.shape[-1]) // CHUNK
         pitch = (chunks + 1) * CHUNK  # an odd number of chunks, so that eight rows use all the banks
         tile = k.shared(U16, rows * pitch)
         for start in range(0, rows * chunks, k.threads):

@@ -16,7 +16,7 @@ from strida.codegen.gpu.templates.teams import WARP
 from strida.codegen.gpu.templates.tiles import spread
 from strida.codegen.kernel.ir import F32, U16, U32, Index, Value
 from strida.ir.dtypes import DType
-from strida.ir.sizes import hint
+from strida.ir.estimates import may_reach
 from strida.passes.schedule import Group
 
 CHUNK = 8  # halves that one copy moves
@@ -132,7 +132,7 @@ class _TensorProduct:
         k, tile, depth = self.k, self.tile, self.depth(step)
         inside = k.bounds(depth, self.windows.depth, self.share.depth_step)
         stage = self.right + step % self.stages * (tile.columns * tile.depth)
-        small = hint(self.share.right.size) <= _FEW_WEIGHTS
+        small = not may_reach(self.share.right.size, _FEW_WEIGHTS + 1)
         for row, line in self.lines:
             copy_chunk(
                 k, stage + swizzled(k, row, self.column, tile.depth), line + k.where(inside, depth, 0), inside, small
