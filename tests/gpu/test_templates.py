@@ -9,6 +9,7 @@ import strida
 from strida.codegen.gpu.templates import tiling
 from strida.ir.sizes import evaluate
 from tests.gpu.support import H100, agree, kernels_for, kinds
+from tests.kernel import test_masks as masks
 from tests.support import assert_same, parse, random, single
 
 PRECISIONS = ["fp32", "fp16"]
@@ -210,3 +211,8 @@ def test_quantised_weights_stay_compressed(gpu, rows):
     )
     (program,) = agree(gpu, data, {"x": random(rows, 256)})._compiled.executor.programs()
     assert sum(block.size for block in program.constants.values()) < 1.3 * codes.size
+
+
+@pytest.mark.parametrize("name", ["causal and padded", "triangle and padded", "sliding window"])
+def test_attention_computes_masks_of_positions(gpu, name):
+    assert "attention" in kinds(agree(gpu, masks.masked(masks.BODIES[name]), masks.call(5), masks.call(70)))

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from strida.ir.dtypes import FLOAT32
 from strida.ir.estimates import may_reach
 from strida.ir.primitives import MatMul, Reduce
 from strida.ir.regions import Region
 from strida.ir.sizes import Size, product
-from strida.ir.tensor import Buffer, Map, Tensor
-from strida.passes.formula import Formula, Term
+from strida.ir.tensor import IOTA, Buffer, Map, Tensor
+from strida.passes.formula import COSTLY, Formula, Term
 from strida.passes.rewrite import is_whole, made_by, rewrite, scalar_of
 
 _MAX_DEPTH = 8  # elementwise steps between the product and the softmax
+_MOST_MASK_STEPS = 48  # a longer formula costs each head more than loading its result would
 _FEW_QUERIES = 4  # below this there is too little reuse for tiles, and plain reductions do better
 
 
@@ -45,7 +46,12 @@ def only_shifts(score: Sequence[Term]) -> bool:
 
 def recognise(results: Sequence[Tensor], fits: Callable[[Attention], bool] = lambda op: True) -> list[Tensor]:
     """`fits` says whether the back end has a kernel for it."""
-    return rewrite(results, lambda buffer: op.tensor if (op := _attention(buffer)) and fits(op) else None)
+
+    def rule(buffer: Buffer) -> Tensor | None:
+        op = _attention(buffer)
+        return op and next((form.tensor for form in (_with_masks_computed(op), op) if fits(form)), None)
+
+    return rewrite(results, rule)
 
 
 def _attention(buffer: Buffer) -> Attention | None:
@@ -70,6 +76,36 @@ def _attention(buffer: Buffer) -> Attention | None:
             result = (*batch, *buffer.shape[-2:])
             return Attention(FLOAT32, result, (*operands, *extras), tuple(formula.terms), guarded is not None)
     return None
+
+
+def _with_masks_computed(op: Attention) -> Attention:
+    """A mask that follows from the positions of the query and the key joins the formula, and is never stored."""
+    formula, places = Formula(), list[int]()
+    for term in op.score:
+        if term.op != "load":
+            places.append(formula.add(term._replace(args=tuple(places[arg] for arg in term.args))))
+            continue
+        x, trial = op.operands[3 + term.detail], Formula(list(formula.terms), list(formula.reads))
+        if (place := _express_mask(x, trial, {})) is None:
+            place = formula.read(x)
+        else:
+            formula = trial
+        places.append(place)
+    return replace(op, operands=(*op.operands[:3], *formula.reads), score=tuple(formula.terms))
+
+
+def _express_mask(x: Tensor, formula: Formula, done: dict[Tensor, int | None]) -> int | None:
+    """None unless `x` is cheaply made of iotas, and of tensors that vary along only the queries or only the keys."""
+    if x in done:
+        return done[x]
+    source, done[x] = x.buffer, None
+    if source is IOTA or 0 in x.region.strides[-2:]:
+        done[x] = formula.read(x)
+    elif isinstance(source, Map) and source.op not in (*COSTLY, "check_index") and len(done) <= _MOST_MASK_STEPS:
+        found = [_express_mask(operand, formula, done) for operand in made_by(x, source.op) or ()]
+        if found and None not in found:
+            done[x] = formula.add(Term(source.op, x.dtype, tuple(arg for arg in found if arg is not None)))
+    return done[x]
 
 
 def _without_nan_guard(x: Tensor) -> Tensor | None:

@@ -15,7 +15,7 @@ from strida.ir import primitives as p
 from strida.ir.estimates import may_reach
 from strida.ir.regions import Region, common_shape, compose
 from strida.ir.sizes import Shape, Size, expected, product, total
-from strida.ir.tensor import Buffer, Map, Scope, Tensor
+from strida.ir.tensor import COMPARISONS, Buffer, Map, Scope, Tensor
 from strida.passes.formula import Formula, Term
 from strida.passes.rewrite import is_whole
 from strida.passes.schedule import Anchor, Control, Group, Step
@@ -148,7 +148,7 @@ class _Fuser:
     def join(self, buffer: Map | p.Reduce) -> bool:
         """Moves the computation of `buffer` into the clusters that read it, if all of them can take it."""
         views = self.views(buffer)
-        if not views or (len(views) > 1 and not _widens(buffer)):
+        if not views or (len(views) > 1 and not _is_cheaper_again(buffer)):
             return False
         if isinstance(buffer, p.Reduce):
             return self.join_reduction(buffer, views[0])
@@ -156,7 +156,7 @@ class _Fuser:
         plans = []
         for reads in views:
             cluster, view = reads[0].cluster, reads[0].region
-            if self.is_full(cluster) or not (_widens(buffer) or _wastes_nothing(view, buffer)):
+            if self.is_full(cluster) or not (_is_cheaper_again(buffer) or _wastes_nothing(view, buffer)):
                 return False
             own = cluster.is_only(buffer)
             regions = [x.region if own else compose(view, x.region) for x in buffer.operands]
@@ -240,8 +240,10 @@ class _Fuser:
         return blocks[None]
 
 
-def _widens(buffer: Buffer) -> bool:
-    """Converting again for each reader is cheaper than storing the wider values."""
+def _is_cheaper_again(buffer: Buffer) -> bool:
+    """Whether each reader should compute it anew: wider values, or a comparison of every row with every column."""
+    if isinstance(buffer, Map) and buffer.op in COMPARISONS:
+        return all(1 != x.unbroadcast().size != buffer.size for x in buffer.operands)
     converts = isinstance(buffer, Map) and buffer.op in ("cast", "dequantize")
     return converts and buffer.operands[0].dtype.itemsize < buffer.dtype.itemsize
 

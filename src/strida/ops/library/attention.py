@@ -130,19 +130,26 @@ def attention(
         before = per_batch(lengths, q.shape[0]) - queries if past_key is None else before
     query_at = build.arange(queries).unsqueeze(1) + before
     if is_causal or right_window_size >= 0:
-        masks.append(key_at <= (query_at if is_causal else query_at + right_window_size))
+        masks.append(_never_folded(key_at <= (query_at if is_causal else query_at + right_window_size)))
     if left_window_size >= 0:
-        masks.append(key_at >= query_at - left_window_size)
+        masks.append(_never_folded(key_at >= query_at - left_window_size))
 
     precise = bool(softmax_precision) and element_type(softmax_precision) == FLOAT64
     y, stages = attend(q.widen(), k.widen(), v.widen(), masks, scale=scale, softcap=softcap, precise=precise)
     shown = stages[qk_matmul_output_mode]
     if mask is not None or lengths is not None or left_window_size >= 0:  # a query that sees nothing gives zeros
         bias = functools.reduce(_masked, masks, as_tensor(0, stages[0].dtype))
-        blind = build.reduce("max", bias, [-1]).eq(-math.inf)
+        blind = build.reduce("max", bias.unbroadcast(), [-1]).eq(-math.inf)
         y = build.where(blind, 0, y)
         shown = build.where(blind, 0, shown) if qk_matmul_output_mode == 3 else shown
     return (join_heads(y) if joined else y).cast(q.dtype), k, v, shown.cast(q.dtype)
+
+
+def _never_folded(mask: Tensor) -> Tensor:
+    """At fixed lengths it would become a constant, with an element for each query and key."""
+    if mask.buffer.operands:
+        mask.buffer.constant = False
+    return mask
 
 
 def _padded_mask(mask: Tensor, keys: Size) -> Tensor:

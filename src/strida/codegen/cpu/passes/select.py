@@ -37,8 +37,10 @@ def select(results: Sequence[Tensor], target: Target) -> list[Tensor]:
     def rule(op: Buffer) -> Tensor | None:
         if op.constant:
             return None
-        if isinstance(op, MatMul | Conv | Pool | Attention | Scan | Sort | Suppress | Scatter):
+        if isinstance(op, MatMul | Conv | Pool | Scan | Sort | Suppress | Scatter):
             op.operands = tuple(map(in_memory, op.operands))
+        if isinstance(op, Attention):  # a formula reads the others
+            op.operands = (*map(in_memory, op.operands[:3]), *op.operands[3:])
         match op:
             case MatMul():
                 return _matmul(op, target)

@@ -19,7 +19,7 @@ from strida.codegen.kernel.ir import F32, Index, Value
 from strida.codegen.operands import contiguous_rows
 from strida.codegen.point import Epilogue, Point, fold_lanes
 from strida.ir.sizes import Size, ceil_div, product
-from strida.ir.tensor import Tensor
+from strida.ir.tensor import IOTA, Tensor
 from strida.passes.attention import Attention, only_shifts
 from strida.passes.formula import Formula, Term
 from strida.passes.schedule import Anchor, Group
@@ -44,7 +44,7 @@ def tiled(op: Attention, target: Target) -> Tensor:
 
     def by_query(mask: Tensor) -> Tensor:
         """With the queries next to each other in memory, and padded to whole vectors."""
-        if mask.region.strides[-2] == 0:
+        if mask.region.strides[-2] == 0 or mask.buffer is IOTA:
             return mask
         stored = contiguous_rows(mask.unbroadcast().move_axis(-2, -1), tile.columns)
         return stored.slice(-1, 0, queries).move_axis(-1, -2).broadcast(mask.shape)

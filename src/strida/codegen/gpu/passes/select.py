@@ -47,8 +47,10 @@ class _Selector:
     def rule(self, op: Buffer) -> Tensor | None:
         if op.constant:
             return None
-        if isinstance(op, MatMul | Conv | Pool | Attention | Scan | Sort | Scatter):
+        if isinstance(op, MatMul | Conv | Pool | Scan | Sort | Scatter):
             op.operands = tuple(map(in_memory, op.operands))
+        if isinstance(op, Attention):  # a formula reads the others
+            op.operands = (*map(in_memory, op.operands[:3]), *op.operands[3:])
         match op:
             case MatMul():
                 return self.matmul(op)

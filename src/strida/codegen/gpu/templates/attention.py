@@ -18,7 +18,7 @@ from strida.codegen.point import Epilogue, Point, fold_lanes
 from strida.ir import guards
 from strida.ir.dtypes import FLOAT32
 from strida.ir.sizes import ceil_div, expected, product
-from strida.ir.tensor import Tensor
+from strida.ir.tensor import IOTA, Tensor
 from strida.passes.attention import Attention
 from strida.passes.formula import Formula, Term
 from strida.passes.schedule import Anchor, Group
@@ -41,7 +41,8 @@ def fits(op: Attention, target: Target) -> bool:
     """Whether the blocks fit in shared memory. If not, it stays two matmuls and a softmax."""
     heads = op.operands[0].shape[-1], op.shape[-1]
     small = all(isinstance(size, int) and size <= _LARGEST_HEAD for size in heads)
-    return small and target.shared_bytes >= 32 << 10 and len(op.operands) <= 3 + _MOST_SCORE_READS
+    stored = {x.buffer for x in op.operands[3:]} - {IOTA}
+    return small and target.shared_bytes >= 32 << 10 and len(stored) <= _MOST_SCORE_READS
 
 
 class Head:
