@@ -12,7 +12,8 @@ from strida.codegen.plan_kernel import PlanKernel
 from strida.ir.dtypes import ALIGNMENT
 from strida.ir.sizes import Size
 from strida.ir.tensor import Iota, Tensor
-from strida.passes.formula import Formula, Term
+from strida.ir.term import Term
+from strida.passes.formula import Formula
 
 
 class Point:

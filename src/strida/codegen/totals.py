@@ -7,7 +7,7 @@ from strida.codegen.kernel.ir import Builder, Value
 from strida.ir.build import identity_of
 from strida.ir.dtypes import FLOAT32
 from strida.ir.sizes import Size
-from strida.passes.formula import Term
+from strida.ir.term import Term
 
 _RUN = 256  # additions to one partial sum
 _LEVELS = 3

@@ -3,33 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from strida.ir.attention import Attention
 from strida.ir.dtypes import FLOAT32
 from strida.ir.estimates import may_reach
 from strida.ir.primitives import MatMul, Reduce
 from strida.ir.regions import Region
-from strida.ir.sizes import Size, product
+from strida.ir.sizes import product
 from strida.ir.tensor import IOTA, Buffer, Map, Tensor
-from strida.passes.formula import COSTLY, Formula, Term
+from strida.ir.term import Term
+from strida.passes.formula import COSTLY, Formula
 from strida.passes.rewrite import is_whole, made_by, rewrite, scalar_of
 
 _MAX_DEPTH = 8  # elementwise steps between the product and the softmax
 _MOST_MASK_STEPS = 48  # a longer formula costs each head more than loading its result would
 _FEW_QUERIES = 4  # below this there is too little reuse for tiles, and plain reductions do better
-
-
-@dataclass(eq=False, repr=False)
-class Attention(Buffer):
-    """The operands are Q [batch..., M, D], K [batch..., D, N], V [batch..., N, E] and the reads of `score`."""
-
-    score: tuple[Term, ...]  # from the product, as its anchor, to the softmax's input
-    zero_if_nan: bool  # a row of weights that is NaN, as when every key is masked, counts as zeros
-
-    @property
-    def flops(self) -> Size:
-        q, k, v = self.operands[:3]
-        return product(q.shape[:-1]) * k.shape[-1] * (2 * (q.shape[-1] + v.shape[-1]) + 5)
 
 
 def only_shifts(score: Sequence[Term]) -> bool:

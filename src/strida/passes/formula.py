@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
-from strida.ir.dtypes import DType
 from strida.ir.primitives import in_order
 from strida.ir.regions import common_shape, compose
 from strida.ir.sizes import expected
 from strida.ir.tensor import FLOAT_FUNCTIONS, Constant, Map, Tensor
+from strida.ir.term import Term
 from strida.passes.rewrite import scalar_of
 
 # What lies beyond these in a weight's formula is folded instead.
@@ -20,22 +19,6 @@ COSTLY = FLOAT_FUNCTIONS - {"floor", "ceil", "round", "trunc"} | {"pow", "div", 
 def steps_for(op: str) -> int:
     """Roughly what an operation costs, in additions."""
     return 12 if op in COSTLY else 1
-
-
-class Term(NamedTuple):
-    """`op` is an elementwise operation, or one of these:
-
-    load      detail: which of the formula's reads
-    gather    the same, shifted by its argument
-    number    detail: the value
-    reduce    detail: how its argument is combined over the kernel's inner axes
-    anchor    the result of the matmul, convolution or the like that the formula follows
-    """
-
-    op: str
-    dtype: DType
-    args: tuple[int, ...] = ()
-    detail: Any = None
 
 
 @dataclass

@@ -16,7 +16,8 @@ from strida.ir.estimates import may_reach
 from strida.ir.regions import Region, common_shape, compose
 from strida.ir.sizes import Shape, Size, expected, product, total
 from strida.ir.tensor import COMPARISONS, Buffer, Map, Scope, Tensor
-from strida.passes.formula import Formula, Term
+from strida.ir.term import Term
+from strida.passes.formula import Formula
 from strida.passes.rewrite import is_whole
 from strida.passes.schedule import Anchor, Control, Group, Step
 

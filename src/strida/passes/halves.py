@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from strida.ir.attention import Attention
 from strida.ir.dtypes import FLOAT32, DType, is_half
 from strida.ir.primitives import Conv, MatMul, Pool, Raster, in_order
 from strida.ir.tensor import Buffer, Tensor
-from strida.passes.attention import Attention
 from strida.passes.rewrite import made_by, rewrite
 
 _DATA_OPERANDS = {MatMul: 2, Conv: 2, Pool: 1, Attention: 3}

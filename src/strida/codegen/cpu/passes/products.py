@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from strida.codegen.contraction import Contraction, contraction, factors
 from strida.codegen.cpu.passes.codes import as_coded
 from strida.codegen.cpu.templates import amx
 from strida.codegen.cpu.templates.amx_gemm import AmxGemm
 from strida.codegen.cpu.templates.gemm import Gemm, Unpacking
 from strida.codegen.cpu.templates.tile import Tile
-from strida.codegen.operands import contiguous_rows, extended, merged_axes, padded_for, stays_inside, windows
+from strida.codegen.operands import contiguous_rows, extended, padded_for
 from strida.ir import build, guards
 from strida.ir.dtypes import INT8, INT16, INT32, UINT8
-from strida.ir.primitives import Conv, MatMul, Window
-from strida.ir.sizes import Shape, Size, ceil_div, product
+from strida.ir.primitives import Conv, MatMul
+from strida.ir.sizes import Size, ceil_div, product
 from strida.ir.tensor import Tensor
 from strida.passes.contractions import is_compressed
 from strida.passes.formula import Formula, unpacking
@@ -21,56 +22,36 @@ _FEW_CHANNELS = 16  # below this, one tap is too short a run for the tile's loop
 
 
 def matmul(op: MatMul, tile: Tile) -> Tensor:
-    left, right = op.operands
-    # Trailing batch axes that share the right matrix are just more rows.
-    batched = next(n for n in range(right.rank - 1) if all(stride == 0 for stride in right.region.strides[n:-2]))
-    right = right.view(right.region.axes[:batched] + right.region.axes[-2:])
+    left, right = factors(op)
     left, shift = _as_multiplied(left, tile)
-    left = contiguous_rows(left, tile.left_multiple)
-    rows = merged_axes(left.region.axes[batched:-1])
-    left = left.view([*left.region.axes[:batched], *rows, left.region.axes[-1]])
-    unpack, weights = _weights(right, tile, left.shape[-1])
-    layout = op.shape[:batched], tuple(size for size, _ in rows), None, False, unpack
-    result = _anchor(tile)(
-        op.dtype, op.shape, (left, build.full((), 0, left.dtype), *weights), op.flops, tile, *layout
-    ).tensor
+    form = contraction(op, contiguous_rows(left, tile.left_multiple), right)
+    result = _gemm(op, form, build.full((), 0, left.dtype), tile)
     return result - build.reduce("add", op.operands[1].cast(INT32), [-2]) * shift if shift else result
 
 
 def convolve(op: Conv, tile: Tile) -> Tensor:
-    image, weights, fill = op.operands
-    (image, shift), (fill, _) = _as_multiplied(image, tile), _as_multiplied(fill, tile)
+    image, weights = factors(op)
+    (image, shift), (fill, _) = _as_multiplied(image, tile), _as_multiplied(op.operands[2], tile)
     fill = fill.cast(image.dtype)
-    depth, columns = weights.shape[-2], op.shape[-1] // op.groups
-    batch: Shape = (op.groups,) if op.groups > 1 else ()
-    left = image.reshape((*image.shape[:-1], *batch, depth))
-    left = contiguous_rows(left.move_axis(-2, 0) if batch else left, tile.left_multiple, fill)
-    right = extended(weights, -2, tile.left_multiple)
-    right = right.reshape((product(right.shape[:-1]), *batch, columns)).move_axis(0, -2)
-
-    rows = op.shape[:-1]
-    window: Window | None = op.window
-    if guards.static(depth) < _FEW_CHANNELS and not batch:  # with explicit padding, a whole row of taps is one run
-        left, window = padded_for(left, op.window, rows[1:], fill), None
-    if window is None or stays_inside(op):
-        axes = windows(left, op.window, rows[1:]).region.axes
-        row_axes, taps = merged_axes(axes[len(batch) : len(batch + rows)]), merged_axes(axes[len(batch + rows) :])
-        left = left.view(axes[: len(batch)] + row_axes + taps + [(1, 0)] * (taps[-1][1] != 1))
-        rows, window = tuple(size for size, _ in row_axes), None
-
-    unpack, packed = _weights(right, tile, left.shape[-1])
-    operands = left, fill.broadcast(left.shape[-1:]).copy() if window else fill, *packed
-    gemm = _anchor(tile)(
-        op.dtype, (*op.shape[:-1], *batch, columns), operands, op.flops, tile, batch, rows, window, True, unpack
-    )
-    result = gemm.tensor.reshape(op.shape)
+    image = contiguous_rows(image, tile.left_multiple, fill)
+    padded = guards.static(weights.shape[-2]) < _FEW_CHANNELS and op.groups == 1  # a whole row of taps is then one run
+    image = padded_for(image, op.window, op.shape[1:-1], fill) if padded else image
+    form = contraction(op, image, extended(weights, -2, tile.left_multiple), padded)
+    if form.window:
+        fill = fill.broadcast(image.shape[-1:]).copy()
+    elif form.left.region.strides[-1] != 1:  # a single channel, so every element is a tap of its own
+        form = form._replace(left=form.left.unsqueeze(-1))
+    result = _gemm(op, form, fill, tile)
     return (
         result - build.reduce("add", weights.cast(INT32), range(weights.rank - 1), False) * shift if shift else result
     )
 
 
-def _anchor(tile: Tile) -> type[Gemm]:
-    return AmxGemm if tile.product == "amx" else Gemm
+def _gemm(op: MatMul | Conv, form: Contraction, fill: Tensor, tile: Tile) -> Tensor:
+    unpack, weights = _weights(form.right, tile, form.left.shape[-1])
+    kind = AmxGemm if tile.product == "amx" else Gemm
+    layout = form.batch, form.rows, form.window, form.batch_follows_rows, unpack
+    return kind(op.dtype, form.shape, (form.left, fill, *weights), op.flops, tile, *layout).tensor.reshape(op.shape)
 
 
 def panels(right: Tensor, tile: Tile) -> Tensor:

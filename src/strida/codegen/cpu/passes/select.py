@@ -16,12 +16,12 @@ from strida.codegen.cpu.templates import amx_attention, attention, winograd
 from strida.codegen.cpu.templates.tile import Product, Tile
 from strida.codegen.operands import in_memory, product_as_reduction
 from strida.errors import UnsupportedError
+from strida.ir.attention import Attention
 from strida.ir.dtypes import FLOAT32, FLOAT64, INT8, UINT8
 from strida.ir.estimates import may_reach
 from strida.ir.primitives import Conv, MatMul, Pool, Scan, Scatter, Sort, Suppress
 from strida.ir.sizes import Size, expected, product
 from strida.ir.tensor import Buffer, Map, Tensor
-from strida.passes.attention import Attention
 from strida.passes.contractions import is_compressed
 from strida.passes.rewrite import rewrite
 from strida.passes.simplify import merged_offsets
@@ -30,7 +30,7 @@ from strida.reference import value_of
 _FEWEST_COLUMNS = 8  # with fewer, bfloat16 gains nothing
 _DEPTH_STEP = 16  # slices of the channels begin on a cache line
 
-Contraction = TypeVar("Contraction", MatMul, Conv)
+_Op = TypeVar("_Op", MatMul, Conv)
 
 
 def select(results: Sequence[Tensor], target: Target) -> list[Tensor]:
@@ -118,7 +118,7 @@ def _conv(op: Conv, target: Target) -> Tensor:
     return _summed([products.convolve(part, tile) for part in _split_depth(op, tile)])
 
 
-def _split_depth(op: Contraction, tile: Tile) -> list[Contraction]:
+def _split_depth(op: _Op, tile: Tile) -> list[_Op]:
     """Products over slices of the channels, if a panel of the whole would not stay in the cache while it is reused."""
     left, right, *rest = op.operands
     depth, reuse = left.shape[-1], product(op.shape[:-1])

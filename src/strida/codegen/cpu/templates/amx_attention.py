@@ -15,11 +15,12 @@ from strida.codegen.kernel.ir import F32, U16, U32, Index, Value
 from strida.codegen.operands import contiguous_rows
 from strida.codegen.point import Epilogue, Point, fold_lanes
 from strida.ir import guards
+from strida.ir.attention import Attention
 from strida.ir.dtypes import FLOAT32
 from strida.ir.sizes import ceil_div, product
 from strida.ir.tensor import Tensor
-from strida.passes.attention import Attention
-from strida.passes.formula import Formula, Term
+from strida.ir.term import Term
+from strida.passes.formula import Formula
 from strida.passes.halves import as_stored
 from strida.passes.schedule import Anchor, Group
 
@@ -28,7 +29,7 @@ _LANES = 16
 
 @dataclass(eq=False, repr=False)
 class AmxAttention(Anchor):
-    """See `strida.passes.attention.Attention`, but the keys are [batch..., N, D], and all three are bfloat16.
+    """See `strida.ir.attention.Attention`, but the keys are [batch..., N, D], and all three are bfloat16.
 
     The rows of keys and values are padded to whole steps.
     """

@@ -18,10 +18,12 @@ from strida.codegen.kernel import maths
 from strida.codegen.kernel.ir import F32, Index, Value
 from strida.codegen.operands import contiguous_rows
 from strida.codegen.point import Epilogue, Point, fold_lanes
+from strida.ir.attention import Attention
 from strida.ir.sizes import Size, ceil_div, product
 from strida.ir.tensor import IOTA, Tensor
-from strida.passes.attention import Attention, only_shifts
-from strida.passes.formula import Formula, Term
+from strida.ir.term import Term
+from strida.passes.attention import only_shifts
+from strida.passes.formula import Formula
 from strida.passes.schedule import Anchor, Group
 
 _SCORE_BYTES = 16 << 10  # of one block; half of a first-level cache
@@ -30,7 +32,7 @@ _MASKED = -1e30  # masks add -inf or the lowest float, and no real score comes n
 
 @dataclass(eq=False, repr=False)
 class TiledAttention(Anchor):
-    """See `strida.passes.attention.Attention`."""
+    """See `strida.ir.attention.Attention`."""
 
     score: tuple[Term, ...]
     zero_if_nan: bool

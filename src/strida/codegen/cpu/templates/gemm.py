@@ -19,7 +19,8 @@ from strida.codegen.kernel.ir import BOOL, I64, Index, Value
 from strida.codegen.point import Epilogue
 from strida.ir.primitives import Window
 from strida.ir.sizes import Shape, Size, ceil_div, expected, maximum, product, round_up
-from strida.passes.formula import Formula, Term
+from strida.ir.term import Term
+from strida.passes.formula import Formula
 from strida.passes.schedule import Anchor, Group
 
 _FEWEST_TILES, _MOST_TILES = 4, 40  # in a block of rows
@@ -42,7 +43,7 @@ class Gemm(Anchor):
     batch: Shape
     rows: Shape
     window: Window | None
-    batch_inside: bool  # the result is [rows..., batch, columns], as for the groups of a convolution
+    batch_follows_rows: bool  # in the result, as the groups of a convolution do
     unpack: Unpacking = None
 
 
@@ -135,7 +136,7 @@ class GemmWriter:
             """The rows of one tile: where their sums lie, and their position in the result."""
             for row in k.range(0, k.min(rows - start, tile.rows)):
                 position = first + start + row
-                if op.batch_inside:
+                if op.batch_follows_rows:
                     position = position * k.size(product(op.batch)) + flat_batch
                 elif op.batch:
                     position = position + flat_batch * k.size(self.count)

@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from strida.ir import build
+from strida.ir.attention import Attention
 from strida.ir.primitives import MatMul, in_order
 from strida.ir.tensor import Buffer, Tensor
-from strida.passes.attention import Attention
 from strida.passes.contractions import is_compressed, per_channel
 from strida.passes.rewrite import count_uses, is_whole, made_by, rewrite
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from strida.codegen.contraction import Contraction, contraction, factors
 from strida.codegen.gpu.kernel import divides, is_aligned
 from strida.codegen.gpu.passes.long_rows import in_two_rounds
 from strida.codegen.gpu.target import Target
@@ -17,17 +18,15 @@ from strida.codegen.operands import (
     channel_per_output,
     extended,
     in_memory,
-    merged_axes,
     product_as_reduction,
-    stays_inside,
-    windows,
 )
 from strida.ir import build
+from strida.ir.attention import Attention
 from strida.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, is_half
-from strida.ir.primitives import Conv, MatMul, Pool, Reduce, Scan, Scatter, Sort, Window
-from strida.ir.sizes import Shape, product
+from strida.ir.estimates import may_reach
+from strida.ir.primitives import Conv, MatMul, Pool, Reduce, Scan, Scatter, Sort
+from strida.ir.sizes import product
 from strida.ir.tensor import Buffer, Tensor, apply
-from strida.passes.attention import Attention
 from strida.passes.contractions import is_compressed, unfolded
 from strida.passes.halves import as_stored
 from strida.passes.rewrite import rewrite, scalar_of
@@ -87,19 +86,15 @@ class _Selector:
         return None
 
     def matmul(self, op: MatMul) -> Tensor:
-        left, right = op.operands
-        # Trailing batch axes that share the right matrix are just more rows.
-        batched = next(n for n in range(right.rank - 1) if all(stride == 0 for stride in right.region.strides[n:-2]))
-        thin = any(isinstance(size, int) and size <= _FEW for size in (product(op.shape[batched:-1]), op.shape[-1]))
+        left, right = factors(op)
+        rows, columns = product(op.shape[right.rank - 2 : -1]), op.shape[-1]
+        thin = not (may_reach(rows, _FEW + 1) and may_reach(columns, _FEW + 1))
         if thin or not (op.dtype in (FLOAT32, FLOAT64) or (op.dtype == INT32 and left.dtype.itemsize == 1)):
-            return product_as_reduction(left, self.streamed(right, op.dtype), op.dtype)
-        left, right = self.stored(left), self.stored(right.view(right.region.axes[:batched] + right.region.axes[-2:]))
+            return product_as_reduction(left, self.streamed(op.operands[1], op.dtype), op.dtype)
+        left, right = self.stored(left), self.stored(right)
         if halves := isinstance(left.shape[-1], int) and self.for_tensor_cores(left, right):
-            left, right = _in_chunks(halves[0]), _in_chunks(halves[1].move_axis(-1, -2)).move_axis(-1, -2)
-        rows = merged_axes(left.region.axes[batched:-1])
-        left = left.view([*left.region.axes[:batched], *rows, left.region.axes[-1]])
-        operands = left, right, build.full((), 0, left.dtype)
-        return self.product(op, operands, op.shape, tuple(size for size, _ in rows), None, bool(halves))
+            left, right = _in_chunks(halves[0]), halves[1]
+        return self.product(op, contraction(op, left, right), build.full((), 0, left.dtype), bool(halves))
 
     def streamed(self, right: Tensor, dtype: DType) -> Tensor:
         """A matrix whose elements are each read once. Weights stay small, and lie along the depth."""
@@ -113,42 +108,23 @@ class _Selector:
         return wide
 
     def conv(self, op: Conv) -> Tensor:
-        image, weights = map(self.stored, op.operands[:2])
-        fill, columns = op.operands[2], op.shape[-1] // op.groups
-        batch: Shape = (op.groups,) if op.groups > 1 else ()
-        left = image.reshape((*image.shape[:-1], *batch, weights.shape[-2]))
-        left = left.move_axis(-2, 0) if batch else left
-        if halves := scalar_of(fill) == 0 and self.for_tensor_cores(left, weights):
-            left, weights = _in_chunks(halves[0]), extended(halves[1], -2, CHUNK)
-        right = weights.reshape((product(weights.shape[:-1]), *batch, columns)).move_axis(0, -2)
-        right = _in_chunks(right.move_axis(-1, -2)).move_axis(-1, -2) if halves else right
-        rows = op.shape[:-1]
-        window: Window | None = op.window
-        if stays_inside(op):  # then a window is just a view
-            axes, window = windows(left, op.window, rows[1:]).region.axes, None
-            row_axes, taps = merged_axes(axes[len(batch) : len(batch + rows)]), merged_axes(axes[len(batch + rows) :])
-            left, rows = left.view(axes[: len(batch)] + row_axes + taps), tuple(size for size, _ in row_axes)
-        shape = (*op.shape[:-1], *batch, columns)
-        return self.product(op, (left, right, fill), shape, rows, window, bool(halves)).reshape(op.shape)
+        (image, weights), fill = map(self.stored, factors(op)), op.operands[2]
+        if halves := scalar_of(fill) == 0 and self.for_tensor_cores(image, weights):
+            image, weights = _in_chunks(halves[0]), extended(halves[1], -2, CHUNK)
+        return self.product(op, contraction(op, image, weights), fill, bool(halves))
 
-    def product(
-        self,
-        op: MatMul | Conv,
-        operands: Sequence[Tensor],
-        shape: Shape,
-        rows: Shape,
-        window: Window | None,
-        tensor_cores: bool,
-    ) -> Tensor:
-        left, right, fill = operands
-        if not tensor_cores and right.unbroadcast().is_constant:
+    def product(self, op: MatMul | Conv, form: Contraction, fill: Tensor, tensor_cores: bool) -> Tensor:
+        right = form.right
+        if tensor_cores:
+            right = _in_chunks(right.move_axis(-1, -2)).move_axis(-1, -2)
+        elif right.unbroadcast().is_constant:
             right = _laid_along(right, -1)
-        *batch, depth, columns = right.shape
-        sizes = product(batch), product(rows), columns, depth
+        sizes = product(form.batch), product(form.rows), right.shape[-1], right.shape[-2]
         tile, others = tiling.choose_all(self.target, sizes, tensor_cores, 2 if tensor_cores else op.dtype.itemsize)
-        kind, layout = TensorProduct if tensor_cores else Product, (rows, window, isinstance(op, Conv))
-        parts = kind(op.dtype, (tile.splits, *shape), (left, right, fill), op.flops, tile, *layout, others).tensor
-        return sum((parts.select(0, number) for number in range(1, tile.splits)), parts.select(0, 0))
+        kind, layout = TensorProduct if tensor_cores else Product, (form.rows, form.window, form.batch_follows_rows)
+        parts = kind(op.dtype, (tile.splits, *form.shape), (form.left, right, fill), op.flops, tile, *layout, others)
+        slices = [parts.tensor.select(0, number) for number in range(tile.splits)]
+        return sum(slices[1:], slices[0]).reshape(op.shape)
 
     def attention(self, op: Attention) -> Tensor:
         queries, keys, values = map(self.stored, op.operands[:3])

@@ -16,11 +16,12 @@ from strida.codegen.kernel import maths
 from strida.codegen.kernel.ir import F32, Index, Value
 from strida.codegen.point import Epilogue, Point, fold_lanes
 from strida.ir import guards
+from strida.ir.attention import Attention
 from strida.ir.dtypes import FLOAT32
 from strida.ir.sizes import ceil_div, expected, product
 from strida.ir.tensor import IOTA, Tensor
-from strida.passes.attention import Attention
-from strida.passes.formula import Formula, Term
+from strida.ir.term import Term
+from strida.passes.formula import Formula
 from strida.passes.schedule import Anchor, Group
 
 _LARGEST_HEAD = 128
@@ -31,7 +32,7 @@ _TEAM, _MOST_TEAMS = 8, 16  # the threads that share a query, and how many such 
 
 @dataclass(eq=False, repr=False)
 class BlockAttention(Anchor):
-    """See `strida.passes.attention.Attention`, but the keys here are [batch..., N, D]."""
+    """See `strida.ir.attention.Attention`, but the keys here are [batch..., N, D]."""
 
     score: tuple[Term, ...]
     zero_if_nan: bool
