@@ -1,4 +1,9 @@
-"""Every number that was chosen for speed, with its reason. None of them can change a result beyond rounding."""
+"""Every number that was chosen for speed, with its reason. None of them can change a result beyond rounding.
+
+The costs of GPU products are fitted by `scripts/fit_gpu_tiles.py`. The other costs are estimates.
+"""
+
+from typing import NamedTuple
 
 # Open sizes. A plan is tuned for these, and not for the call that happens to come first.
 TYPICAL_BATCH = 8  # the first axis of an input that has others
@@ -6,11 +11,137 @@ TYPICAL_LENGTH = 128  # tokens or frames: the only other open axis
 TYPICAL_SIDE = 512  # pixels: one of several other open axes
 AMPLE_SIZE = 64  # a few strided layers can shrink a typical length to nothing, so most choices assume at least this
 AMPLE_COLUMNS = 128  # of a product, which are then too many for their padding to decide the tile
-AMPLE_PIXELS = 16  # in a row of a stencil, whose deepest layers really are narrow
-WINOGRAD_SCALES = (0.25, 1.0, 4.0)  # of the expected pixels; a patch must be good at all these
+AMPLE_PIXELS = 16  # along an axis of an image, as the deepest layers really are narrow
 
-# Open sizes on a GPU. The tiles of a product are chosen for these multiples of its expected sizes, by these weights.
+# Lowering
+RESIZE_UNROLLED_TAPS = 4  # a longer filter is summed by a reduction
+DFT_LONGEST_PRODUCT = 512  # points; a longer transform is split into two rounds of shorter ones
+PHASE_FEWEST_CHANNELS = 16  # of a transposed convolution, for each of its phases to be worth a convolution
+MOST_PHASES = 8  # with more, the launches cost more than the zeros that they save
+
+# Rewrites and fusion
+SHARED_CONSTANT_BYTES = 256  # equal constants up to this size become one; larger ones take too long to compare
+MOST_MOVED_PARTS = 64  # from one raster to another; it keeps a chain of concats from taking quadratic time
+COSTLY_STEPS = 12  # what a division, a gather or a function such as exp costs, in additions
+UNPACKING_DEPTH = 32  # operations in a chain that a kernel applies to compressed weights; earlier ones are folded
+UNPACKING_TERMS = 256  # and in all
+FUSION_MOST_READS = 160  # in one kernel; it keeps compile time linear in the length of a chain
+FUSION_LONG_ROW = 16  # a value that is reused this often may be computed again for each row
+FUSION_HUGE_ROW = 1 << 15  # elements; a lone row longer than this should not confine its neighbours to one thread
+SCORE_DEPTH = 8  # elementwise steps between attention's product and its softmax; searching further slows compiling
+FEWEST_QUERIES = 4  # below this there is too little reuse for attention's tiles, and plain reductions do better
+MOST_MASK_STEPS = 48  # a longer formula costs each head more than loading its result would
+
+# Compiling
+SMALL_WEIGHT_BYTES = 1 << 16  # constants up to this size are folded together, and copied rather than left in their file
+FUNCTIONS_PER_OBJECT = 8  # each object file costs a dozen waits for the GIL
+
+# CPU: tasks and loops
+CPU_PARTS_PER_THREAD = 8  # into which a thread's share is cut, so that idle threads can take some
+CPU_ENOUGH_TASKS = 32  # with fewer rows than this, each is cut into several tasks
+CPU_TASK_ELEMENTS = 1024  # of a long axis in one task, which hide the cost of starting it
+CPU_TRANSPOSE_LINES = 64  # cache lines that a transposing kernel keeps open
+CPU_ROW_COST = 4  # starting a row, in additions
+CPU_STRIDED_COST = 1.5  # moving one lane on its own
+CPU_REDUCTION_CHAINS = 4  # independent accumulators, enough to hide the latency of an addition
+CPU_CHAINED_TERMS = 32  # a formula this long hides that latency itself
+CPU_LONGEST_KEPT_ROW = 1 << 16  # elements; a longer row of intermediate values would fall out of the cache
+CPU_BOXES_PER_TASK = 64  # of non-maximum suppression; a run can stop only between tasks
+CPU_TABLE_CHAIN = 64  # the most operations that one table replaces, which bounds the search
+CPU_VPERMI2B_STEPS = 8  # what looking up a table costs with AVX-512 VBMI, in additions
+CPU_PSHUFB_STEPS = 30  # and with AVX2
+
+# CPU: the register tile, and the products that call it
+TILE_UNROLL = 4  # steps along the depth, which share the loop's overhead
+TILE_MOST_ROWS = 10  # each row needs a general register for its pointer
+TILE_CHAINS = 8  # two multiply-adds can start every cycle, and each takes four
+GEMM_FEWEST_TILES = 4  # in a block of rows, so that a panel is reused once it is near
+GEMM_MOST_TILES = 40  # beyond which a panel's fetch is already paid for
+GEMM_SMALL_WEIGHTS = 32 << 10  # bytes that are not worth prefetching
+GEMM_FEWEST_CHANNELS = 16  # below this, one tap is too short a run for the tile's loop
+GEMM_DEPTH_STEP = 16  # slices of the channels begin on a cache line
+BFLOAT16_FEWEST_COLUMNS = 8  # with fewer, it gains nothing
+CODES_PREFETCH_BYTES = 2048  # memory answers in the time that so many codes take
+SCORE_BLOCK_BYTES = 16 << 10  # of attention's scores; half of a first-level cache
+OPEN_QUERIES = 32  # the tile for an open number of queries is chosen for so many, which suits short calls too
+
+# CPU: Winograd. Its costs are in multiply-adds of one lane.
+WINOGRAD_FEWEST_CHANNELS = 16  # with fewer, the transforms outweigh the products
+WINOGRAD_TRANSFORM_COST = 3  # to load and store a value
+WINOGRAD_AXIS_COST = 5  # and to combine it along each axis
+WINOGRAD_RESULT_COST = 1.5  # of transforming a sum back, relative to transforming an input
+WINOGRAD_MARGIN = 1.1  # by which it must beat direct convolution, which has smaller weights and errors
+WINOGRAD_SCALES = (0.25, 1.0, 4.0)  # of the expected pixels, if they are open; a patch must be good at all these
+WINOGRAD_FEWEST_TILES = 3  # register tiles in a block, so that the weights are reused
+WINOGRAD_MOST_TILES = 8  # more would leave too few blocks for the threads
+WINOGRAD_FEW_TASKS = 12  # with fewer, narrower panels give more threads something to do
+
+# CPU: stencils
+STENCIL_MOST_TAPS = 32  # in a row, as they are unrolled
+STENCIL_MOST_COLUMNS = 24  # of the input under one run of pixels; more pointers than this only spill
+STENCIL_FEWEST_CHANNELS = 4  # with fewer, vectors are better filled with neighbouring pixels
+STENCIL_PASS_COST = 8  # storing and loading an image again, in taps
+
+# GPU: maps, reductions and stencils
+GPU_TRANSPOSE_SIDE = 32  # of a tile, so that a warp moves one whole line
+GPU_SHORTEST_TILED = 8  # along both axes; below it most of a tile's threads would idle
+GPU_THREADS_TO_FILL = 1024  # for each processor, to hide the latency of memory
+GPU_WORTH_A_THREAD = 4  # elements or vectors of a row
+GPU_FAN_IN = 16  # values that one thread combines between two barriers
+GPU_MOST_HELD = 8  # vectors of a row that a thread keeps in registers from pass to pass
+GPU_MOST_UNROLLED_TERMS = 512  # more take long to compile, and spill
+GPU_NEIGHBOURS = 8  # threads side by side across the rows, so that they use whole cache lines
+GPU_LONG_ROW = 1 << 14  # elements; one group of threads should take no more than this while others idle
+GPU_LENGTH_HEADROOM = 4  # an open row counts as so many times its expected length
+GPU_LONE_GROUPS = 4  # and it is split whatever that is, if no more groups than this would work
+GPU_SHORT_SCAN = 64  # one thread takes this many elements sooner than a team could share them
+GPU_UNROLLED_TAPS = 25  # of a stencil; larger windows are loops, which compile sooner
+
+# GPU: attention
+GPU_KEY_BLOCK = 32  # four keys for each member of a team
+GPU_QUERY_TEAM = 8  # threads that share a query
+GPU_MOST_QUERY_TEAMS = 16  # in a group, which all reuse each block of keys
+GPU_ATTENTION_WARPS = 4  # likewise on tensor cores
+GPU_TENSOR_KEY_BLOCK = 64  # its scores fill the registers; small heads leave room for twice as many
+GPU_SMALL_HEAD = 32  # the largest size of such a head
+
+# GPU: products
+GPU_THIN = 4  # rows or columns, which reuse too little to be worth tiles
+GPU_FEW_WEIGHTS = 1 << 15  # every group reads the same ones, which would crowd a few slices of L2
+GPU_FEW_SUMS = 32  # for each thread; they leave registers free to hold the epilogue's operands early
+GPU_DEPTH_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)  # they give a product with few results enough groups
+# The tiles of a product with open sizes are chosen for these multiples of its expected sizes, with these weights.
 GPU_SCALES = {1 / 16: 1.0, 1 / 4: 1.0, 1: 4.0, 4: 1.0, 16: 1.0, 64: 1.0}
 GPU_ALTERNATIVE_GAIN = 0.15  # in the weighted sum of relative times; less is not worth compiling another kernel
-GPU_LONE_GROUPS = 4  # an open row is split if no more groups than this would work, whatever its expected length
-GPU_LENGTH_HEADROOM = 4  # and otherwise if so many times its expected length would be
+
+# The fields of `strida.codegen.gpu.templates.tiling.Tile`. Each of these is the fastest for some common layer.
+GPU_PLAIN_TILES = ((16, 32, 32, 1, 4), (32, 32, 16, 4, 4), (32, 64, 16, 4, 4), (64, 32, 32, 4, 4), (64, 64, 16, 8, 4))
+GPU_TENSOR_TILES = (
+    (16, 32, 128, 16, 32, 4),
+    (32, 64, 64, 16, 32, 6),
+    (64, 32, 64, 16, 32, 6),
+    (64, 64, 64, 32, 32, 4),
+    (128, 32, 32, 32, 32, 4),
+    (128, 64, 64, 32, 32, 3),
+    (128, 128, 64, 64, 32, 3),
+)
+
+
+class ProductCosts(NamedTuple):
+    """What one of a GPU's processors spends, in microseconds."""
+
+    fetch: float  # for each element of the operands
+    multiply: float  # for each product
+    store: float  # for each result
+    start: float  # that a group waits once
+    step: float  # and in each step
+    serial_fetch: float  # and for each element that one of its workers fetches
+    partial_sum: float  # for each result of each split of the depth
+
+
+# A least-squares fit to 1,300 timings of common layers on an H100. On those layers, the tile that they choose is on
+# average within 7% of the best one that was timed.
+GPU_PLAIN_COSTS = ProductCosts(1.5e-4, 4.1e-6, 0, 1.6, 0.34, 0, 4e-4)
+GPU_TENSOR_COSTS = ProductCosts(2.6e-5, 2.9e-7, 1.3e-4, 1.0, 0.17, 3.4e-5, 4e-4)
+GPU_LAUNCH = 5.0  # microseconds for the kernel that adds up the splits
+GPU_OVERLAPPED_LAUNCH = 1.0  # if it can start while the product ends

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from strida import tuning
 from strida.errors import LimitError
 from strida.ir.dtypes import ALIGNMENT, Array
 from strida.ir.primitives import in_order
@@ -15,8 +16,6 @@ from strida.ir.sizes import hint
 from strida.ir.tensor import Buffer, Constant, Map, attributes
 from strida.limits import PHYSICAL_MEMORY
 from strida.reference import Evaluator, value_of
-
-_SMALL = 1 << 16  # bytes
 
 
 def aligned_bytes(size: int) -> Array:
@@ -39,7 +38,8 @@ class ConstantStore:
         held = {digests[buffer]: array for buffer in wanted if (array := self.arrays.get(digests[buffer])) is not None}
         missing = {digests[buffer]: buffer for buffer in wanted if digests[buffer] not in held}
         for digest, buffer in list(missing.items()):
-            if isinstance(buffer, Constant) and buffer.array.flags.aligned and buffer.array.nbytes > _SMALL:
+            is_large = _bytes(buffer) > tuning.SMALL_WEIGHT_BYTES
+            if isinstance(buffer, Constant) and buffer.array.flags.aligned and is_large:
                 held[digest] = buffer.array.reshape(-1).view(np.uint8)  # a table is used where it lies
                 del missing[digest]
         sizes = [_bytes(buffer) + -_bytes(buffer) % ALIGNMENT for buffer in missing.values()]
@@ -56,7 +56,11 @@ class ConstantStore:
 def _values(buffers: Sequence[Buffer], poll: Callable[[], None]) -> Iterator[Array]:
     """Small ones are computed together, as they may share a long history; large ones one by one, to save memory."""
     sources = {x: x.operands[0] if isinstance(x, Map) and x.op == "copy" else x.tensor for x in buffers}
-    small = [x for x in buffers if _bytes(x) <= _SMALL and _bytes(sources[x].buffer) <= _SMALL]
+    small = [
+        x
+        for x in buffers
+        if _bytes(x) <= tuning.SMALL_WEIGHT_BYTES and _bytes(sources[x].buffer) <= tuning.SMALL_WEIGHT_BYTES
+    ]
     ready = dict(zip(small, Evaluator({}, {}, poll).run([sources[x] for x in small]), strict=True))
     for buffer in buffers:
         poll()

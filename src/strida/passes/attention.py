@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from strida import tuning
 from strida.ir.attention import Attention
 from strida.ir.dtypes import FLOAT32
 from strida.ir.estimates import may_reach
@@ -15,10 +16,6 @@ from strida.ir.tensor import IOTA, Buffer, Map, Tensor
 from strida.ir.term import Term
 from strida.passes.formula import COSTLY, Formula
 from strida.passes.rewrite import is_whole, made_by, rewrite, scalar_of
-
-_MAX_DEPTH = 8  # elementwise steps between the product and the softmax
-_MOST_MASK_STEPS = 48  # a longer formula costs each head more than loading its result would
-_FEW_QUERIES = 4  # below this there is too little reuse for tiles, and plain reductions do better
 
 
 def only_shifts(score: Sequence[Term]) -> bool:
@@ -49,9 +46,9 @@ def _attention(buffer: Buffer) -> Attention | None:
     weights, v = buffer.operands
     guarded = _without_nan_guard(weights)
     scores = _softmax_input(weights if guarded is None else guarded)
-    if scores is None or not may_reach(weights.shape[-2], _FEW_QUERIES) or not is_whole(scores):
+    if scores is None or not may_reach(weights.shape[-2], tuning.FEWEST_QUERIES) or not is_whole(scores):
         return None
-    source = _product_behind(scores, _MAX_DEPTH)
+    source = _product_behind(scores, tuning.SCORE_DEPTH)
     if source is None or source.shape[-2] != weights.shape[-2] or source.scope is not buffer.scope:
         return None
     formula = Formula()
@@ -90,7 +87,7 @@ def _express_mask(x: Tensor, formula: Formula, done: dict[Tensor, int | None]) -
     source, done[x] = x.buffer, None
     if source is IOTA or 0 in x.region.strides[-2:]:
         done[x] = formula.read(x)
-    elif isinstance(source, Map) and source.op not in (*COSTLY, "check_index") and len(done) <= _MOST_MASK_STEPS:
+    elif isinstance(source, Map) and source.op not in (*COSTLY, "check_index") and len(done) <= tuning.MOST_MASK_STEPS:
         found = [_express_mask(operand, formula, done) for operand in made_by(x, source.op) or ()]
         if found and None not in found:
             done[x] = formula.add(Term(source.op, x.dtype, tuple(arg for arg in found if arg is not None)))
@@ -136,7 +133,7 @@ def _product_behind(x: Tensor, depth: int) -> MatMul | None:
 
 def _express(x: Tensor, source: MatMul, formula: Formula, done: dict[Tensor, int]) -> int:
     if x not in done:
-        if _product_behind(x, _MAX_DEPTH) is not source:
+        if _product_behind(x, tuning.SCORE_DEPTH) is not source:
             done[x] = formula.read(x)
         elif isinstance(x.buffer, Map):
             args = tuple(_express(operand, source, formula, done) for operand in x.buffer.operands)

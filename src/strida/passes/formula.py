@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from strida import tuning
 from strida.ir.primitives import in_order
 from strida.ir.regions import common_shape, compose
 from strida.ir.sizes import expected
@@ -11,14 +12,12 @@ from strida.ir.tensor import FLOAT_FUNCTIONS, Constant, Map, Tensor
 from strida.ir.term import Term
 from strida.passes.rewrite import scalar_of
 
-# What lies beyond these in a weight's formula is folded instead.
-_MOST_UNPACKING_DEPTH, _MOST_UNPACKING_TERMS = 32, 256
 COSTLY = FLOAT_FUNCTIONS - {"floor", "ceil", "round", "trunc"} | {"pow", "div", "gather"}
 
 
 def steps_for(op: str) -> int:
     """Roughly what an operation costs, in additions."""
-    return 12 if op in COSTLY else 1
+    return tuning.COSTLY_STEPS if op in COSTLY else 1
 
 
 @dataclass
@@ -53,7 +52,7 @@ def unpacking(weights: Tensor) -> Formula | None:
 
     def express(x: Tensor, depth: int = 0) -> int:
         source = x.buffer
-        short = depth < _MOST_UNPACKING_DEPTH and len(formula.terms) < _MOST_UNPACKING_TERMS
+        short = depth < tuning.UNPACKING_DEPTH and len(formula.terms) < tuning.UNPACKING_TERMS
         if short and isinstance(source, Map) and source.op != "gather" and is_smaller_unpacked(source):
             regions = [region for operand in source.operands if (region := compose(x.region, operand.region))]
             if len(regions) == len(source.operands):

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from strida import tuning
 from strida.ir import primitives as p
 from strida.ir.estimates import may_reach
 from strida.ir.regions import Region, common_shape, compose
@@ -20,10 +21,6 @@ from strida.ir.term import Term
 from strida.passes.formula import Formula
 from strida.passes.rewrite import is_whole
 from strida.passes.schedule import Anchor, Control, Group, Step
-
-_MAX_READS = 160  # per kernel; it keeps compile time linear in the length of a chain
-_LONG_ROW = 16  # a value that is reused this often may be computed again for each row
-_HUGE_ROW = 1 << 15  # elements; a lone row longer than this should not confine its neighbours to one thread
 
 
 @dataclass(eq=False)
@@ -52,7 +49,7 @@ class Cluster:
         return self.target is buffer and len(self.reads) == 1
 
 
-def fuse(results: Sequence[Tensor], most_buffers: int = _MAX_READS) -> tuple[list[Step], list[Buffer]]:
+def fuse(results: Sequence[Tensor], most_buffers: int = tuning.FUSION_MOST_READS) -> tuple[list[Step], list[Buffer]]:
     """The steps that compute `results`, and for each result a dense buffer of its own that the steps write.
 
     A formula stops growing once it loads from `most_buffers` buffers, which one last operation may exceed by two.
@@ -141,8 +138,8 @@ class _Fuser:
         return list(views.values()) if fusable else []
 
     def is_full(self, cluster: Cluster) -> bool:
-        if not self.most_buffers <= len(cluster.reads) <= _MAX_READS:
-            return len(cluster.reads) > _MAX_READS
+        if not self.most_buffers <= len(cluster.reads) <= tuning.FUSION_MOST_READS:
+            return len(cluster.reads) > tuning.FUSION_MOST_READS
         loaded = {read.buffer for read in cluster.reads if read.operands is None}
         return sum(buffer.size != 1 or not buffer.constant for buffer in loaded) >= self.most_buffers
 
@@ -185,7 +182,7 @@ class _Fuser:
             cluster.write = Region.of([*cluster.write.axes, (length, 0)], cluster.write.offset)
         else:
             by_row = Region.of([(reduce.size, 1), (length, 0)])
-            lone = reduce.size == 1 and may_reach(length, _HUGE_ROW + 1)
+            lone = reduce.size == 1 and may_reach(length, tuning.FUSION_HUGE_ROW + 1)
             if lone or cluster.inner not in (None, length) or view.merged() != by_row.merged():
                 return False
             shape = common_shape([source.region, by_row], cluster.shape)
@@ -254,7 +251,7 @@ def _wastes_nothing(view: Region, buffer: Buffer) -> bool:
     axes = view.merged().axes
     if axes and axes[-1][1] == 0:  # it is hoisted out of the innermost loop
         repeats = axes.pop()[0]
-        if may_reach(repeats, _LONG_ROW) and isinstance(buffer, Map) and buffer.dtype.kind != "f":
+        if may_reach(repeats, tuning.FUSION_LONG_ROW) and isinstance(buffer, Map) and buffer.dtype.kind != "f":
             return True
     visited = product(size for size, _ in axes)
     return all(stride != 0 for _, stride in axes) and expected(visited) <= expected(buffer.size)

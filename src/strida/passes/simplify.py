@@ -7,14 +7,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from strida import tuning
 from strida.ir.dtypes import INT32, is_float
 from strida.ir.primitives import Conv, MatMul, Raster, Sort, Suppress, in_order
 from strida.ir.regions import Region, compose
 from strida.ir.tensor import COMPARISONS, FLOAT_FUNCTIONS, Buffer, Constant, Map, Tensor, apply, attributes
 from strida.passes.rewrite import count_uses, made_by, rewrite, scalar_of
 
-_SMALL_CONSTANT = 256  # bytes
-_MOST_PARTS = 64  # that move from one raster to another; it keeps a chain of concats from taking quadratic time
 _STEPS = COMPARISONS | {"floor", "ceil", "round", "trunc", "rem", "cast", "bitcast"}
 _INEXACT = FLOAT_FUNCTIONS - _STEPS - {"sqrt"}  # no two engines agree on their last bit
 
@@ -23,7 +22,7 @@ def share_duplicates(results: Sequence[Tensor]) -> list[Tensor]:
     seen: dict[Any, Buffer] = {}
 
     def rule(buffer: Buffer) -> Tensor | None:
-        if isinstance(buffer, Constant) and buffer.array.nbytes <= _SMALL_CONSTANT:
+        if isinstance(buffer, Constant) and buffer.array.nbytes <= tuning.SHARED_CONSTANT_BYTES:
             key: Any = buffer.dtype, buffer.shape, buffer.array.tobytes()
         elif buffer.pure and buffer.operands:
             key = attributes(buffer), buffer.operands, buffer.constant or buffer.scope
@@ -120,7 +119,7 @@ def _flatten_raster(raster: Raster, uses: Counter[Buffer]) -> None:
     for source, target in zip(raster.operands, raster.targets, strict=True):
         inner, moved = source.buffer, []
         nested = isinstance(inner, Raster) and uses[inner] == 1 and inner.scope is raster.scope and not inner.constant
-        few = len(inner.operands) <= _MOST_PARTS
+        few = len(inner.operands) <= tuning.MOST_MOVED_PARTS
         if nested and few and isinstance(inner, Raster) and (back := source.region.inverse(inner.size)):
             place = compose(back, target)
             for part, region in zip(inner.operands, inner.targets, strict=True):

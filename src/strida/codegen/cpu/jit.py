@@ -12,11 +12,10 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from strida import tuning
 from strida.background import Jobs
 from strida.codegen.cpu.target import Target
 from strida.codegen.kernel.llvm import Function, module
-
-_BATCH = 8  # functions in one object file; each object costs a dozen waits for the GIL
 
 # LLVM is not made for threads, nor for a fork in the middle of a call. A lock of our own would miss llvmlite's
 # destructors, which run on any thread, and other users of the library, such as Numba.
@@ -114,7 +113,7 @@ class Loader:
             self.new[function.name] = None
             self.batch += [each for each in with_callees([function]) if each.name not in self.sent]
             self.sent.update(each.name for each in self.batch)
-            if len(self.batch) >= _BATCH:
+            if len(self.batch) >= tuning.FUNCTIONS_PER_OBJECT:
                 self.flush()
 
     def flush(self) -> None:

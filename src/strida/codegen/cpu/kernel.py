@@ -10,6 +10,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+from strida import tuning
 from strida.codegen.cpu.lookup import look_up
 from strida.codegen.cpu.target import Target
 from strida.codegen.kernel import maths
@@ -55,7 +56,7 @@ class Kernel(PlanKernel):
         self.target = target
         self.arguments: list[Argument] = []
         self.task_count: Size = 1
-        self.most_parts: Size = 8
+        self.most_parts: Size = tuning.CPU_PARTS_PER_THREAD
         self.scratch_bytes: Size = 0
         self.extra_work: Size = 0  # that its operations and operands do not show
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from strida import tuning
 from strida.codegen.cpu.target import Target
 from strida.codegen.kernel.ir import I8, Value
 
 
 def lookup_steps(target: Target) -> int | None:
     """What a lookup costs, in elementwise operations; None where there are no shuffles for it."""
-    return 8 if _permutes_bytes(target) else 30 if "avx2" in target.features else None
+    if _permutes_bytes(target):
+        return tuning.CPU_VPERMI2B_STEPS
+    return tuning.CPU_PSHUFB_STEPS if "avx2" in target.features else None
 
 
 def _permutes_bytes(target: Target) -> bool:

@@ -15,8 +15,9 @@ import llvmlite.binding as llvm
 from strida.errors import DeviceError
 from strida.lazy import lazy
 
-# How integer products are summed: pairs of int16, or fours of bytes with unsigned or signed activations.
-IntegerDot = Literal["pairs", "unsigned fours", "signed fours"]
+# The instruction that sums integer products into each lane: two of int16, or four of bytes with unsigned or signed
+# activations. Other processors than x86 spell pmaddwd out.
+IntegerDot = Literal["pmaddwd", "vpdpbusd", "sdot"]
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,9 @@ class Target:
     @property
     def integer_dot(self) -> IntegerDot:
         if ("avx512vnni" if self.vector_bytes == 64 else "avxvnni") in self.features:
-            return "unsigned fours"
+            return "vpdpbusd"
         # AVX2's own byte product, vpmaddubsw, saturates on weights that use their full range.
-        return "signed fours" if "dotprod" in self.features else "pairs"
+        return "sdot" if "dotprod" in self.features else "pmaddwd"
 
 
 _AVX2 = frozenset({"sse4.2", "avx", "avx2", "fma", "f16c", "bmi2"})

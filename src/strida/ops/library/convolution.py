@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from strida import tuning
 from strida.errors import ModelError
 from strida.ir import build, guards
 from strida.ir.estimates import may_reach
@@ -18,7 +19,6 @@ from strida.ops.registry import operator
 
 # `slide` reads these from the node.
 WINDOW_ATTRIBUTES = ("auto_pad", "ceil_mode", "dilations", "kernel_shape", "pads", "strides")
-_WIDE_PHASE, _MOST_PHASES = 16, 8  # the fewest channels, and the most phases, worth a convolution each
 
 
 class Slide(NamedTuple):
@@ -115,7 +115,7 @@ def conv_transpose(
     befores = tuple(tap - 1 - skip for tap, skip in zip(taps, skipped, strict=True))
     window = Window(taps, (1,) * rank, (1,) * rank, befores)
     spans = [(size - 1) * gap + 1 for size, gap in zip(map(guards.static, w.shape[2:]), dilations, strict=True)]
-    if group == 1 and may_reach(w.shape[1], _WIDE_PHASE) and _phases_differ(spans, strides):
+    if group == 1 and may_reach(w.shape[1], tuning.PHASE_FEWEST_CHANNELS) and _phases_differ(spans, strides):
         y = _phase_by_phase(x, weights, window, sizes, spans, strides)
     else:
         y = build.conv(x, weights, window, sizes, group)
@@ -133,7 +133,7 @@ def conv_transpose(
 def _phases_differ(spans: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether much of the one convolution's work would go on the zeros that fill up the shorter phases."""
     filled = math.prod(span + -span % stride for span, stride in zip(spans, strides, strict=True))
-    few = math.prod(strides) <= _MOST_PHASES and all(map(int.__ge__, spans, strides))
+    few = math.prod(strides) <= tuning.MOST_PHASES and all(map(int.__ge__, spans, strides))
     return few and filled > 1.25 * math.prod(spans)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from strida import tuning
 from strida.errors import ModelError
 from strida.ir import build, guards
 from strida.ir.dtypes import FLOAT32, FLOAT64, INT64, DType, highest, is_float, is_integer, lowest
@@ -21,7 +22,6 @@ from strida.ops.registry import operator
 _CROP = "tf_crop_and_resize"
 _CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
 _RADII = {"linear": 1, "bilinear": 1, "cubic": 2}  # how many pixels a filter reaches to each side
-_UNROLLED_TAPS = 4  # a longer filter is summed by a reduction
 
 
 class _Stretch(NamedTuple):
@@ -244,7 +244,7 @@ def _interpolate(x: Tensor, stretches: Sequence[_Stretch], rule: str, kind: _Fil
             continue
         indices, weights = kind.taps(stretch, _source_places(stretch, rule, y.dtype))
         taps = indices.shape[1]
-        if isinstance(taps, int) and taps <= _UNROLLED_TAPS:
+        if isinstance(taps, int) and taps <= tuning.RESIZE_UNROLLED_TAPS:
             terms = [
                 build.take(y, indices.select(1, tap), axis) * along(weights.select(1, tap), [axis], y.rank)
                 for tap in range(taps)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from strida import tuning
 from strida.errors import ModelError
 from strida.ir import build, guards
 from strida.ir.dtypes import FLOAT64
@@ -14,8 +15,6 @@ from strida.ir.tensor import Tensor, apply, as_tensor
 from strida.ops.known import known_int, known_size
 from strida.ops.library.casting import element_type
 from strida.ops.registry import operator
-
-_LONGEST_PRODUCT = 512  # points; a longer transform is split into two rounds of shorter ones
 
 
 def _cosine(steps: Tensor, period: Size) -> Tensor:
@@ -31,7 +30,7 @@ def _transform(x: Tensor, length: Size, inverse: bool, onesided: bool) -> Tensor
     half, to_real = length // 2 + 1, inverse and onesided
     points = guards.smaller(x.shape[-2], half if to_real else length)  # padding would only add zeros to the sums
     count, x = half if onesided and not inverse else length, x.slice(-2, 0, points)
-    if guards.less(_LONGEST_PRODUCT, length) and (factor := _factor(guards.static(length))) > 1:
+    if guards.less(tuning.DFT_LONGEST_PRODUCT, length) and (factor := _factor(guards.static(length))) > 1:
         if to_real:
             x = _with_mirror_images(x, build.coordinates(x.shape, -2), length)
         padded = build.pad(x, [0] * x.rank, [*[0] * (x.rank - 2), length - points, 0])

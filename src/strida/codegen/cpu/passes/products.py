@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from strida import tuning
 from strida.codegen.contraction import Contraction, contraction, factors
 from strida.codegen.cpu.passes.codes import as_coded
 from strida.codegen.cpu.templates import amx
@@ -18,8 +19,6 @@ from strida.passes.contractions import is_compressed
 from strida.passes.formula import Formula, unpacking
 from strida.passes.halves import as_stored
 
-_FEW_CHANNELS = 16  # below this, one tap is too short a run for the tile's loop
-
 
 def matmul(op: MatMul, tile: Tile) -> Tensor:
     left, right = factors(op)
@@ -34,7 +33,8 @@ def convolve(op: Conv, tile: Tile) -> Tensor:
     (image, shift), (fill, _) = _as_multiplied(image, tile), _as_multiplied(op.operands[2], tile)
     fill = fill.cast(image.dtype)
     image = contiguous_rows(image, tile.left_multiple, fill)
-    padded = guards.static(weights.shape[-2]) < _FEW_CHANNELS and op.groups == 1  # a whole row of taps is then one run
+    # With explicit padding, a whole row of taps is one run.
+    padded = guards.static(weights.shape[-2]) < tuning.GEMM_FEWEST_CHANNELS and op.groups == 1
     image = padded_for(image, op.window, op.shape[1:-1], fill) if padded else image
     form = contraction(op, image, extended(weights, -2, tile.left_multiple), padded)
     if form.window:
@@ -75,11 +75,11 @@ def _as_multiplied(left: Tensor, tile: Tile) -> tuple[Tensor, int]:
         case "amx":
             stored = as_stored(left)
             return stored if stored.dtype == amx.bfloat16() else left, 0
-        case "pairs":
+        case "pmaddwd":
             return left.cast(INT16), 0
-        case "unsigned fours" | "small fours" if left.dtype == INT8:
+        case "vpdpbusd" | "vpmaddubsw" if left.dtype == INT8:
             return (left ^ -128).bitcast(UINT8), 128
-        case "signed fours" if left.dtype == UINT8:
+        case "sdot" if left.dtype == UINT8:
             return (left ^ 128).bitcast(INT8), -128
     return left, 0
 
@@ -94,12 +94,12 @@ def _weights(right: Tensor, tile: Tile, run: Size) -> tuple[Unpacking, list[Tens
         runs = extended(right.cast(amx.bfloat16()).reshape((*batch, depth // run, run, columns)), -2, amx.SIDE)
         return None, [panels(runs.reshape((*batch, product(runs.shape[-3:-1]), columns)), tile)]
     if tile.packing > 1:
-        return None, [panels(right if "fours" in tile.product else _as_multiplied(right, tile)[0], tile)]
+        return None, [panels(right if tile.packing == 4 else _as_multiplied(right, tile)[0], tile)]
     batched = right.rank - 2
     if not right.unbroadcast().is_constant:
         return tuple(Formula.of(right).terms), [_by_panel(right, batched, tile)]
     if not batched and tile.product == "float32" and (coded := as_coded(right)):
-        words = panels(coded.packed, tile._replace(product="unsigned fours"))  # four bytes to a lane
+        words = panels(coded.packed, tile._replace(product="vpdpbusd"))  # four bytes to a lane
         return coded.coding, [words, *(_stored_by_panel(x, 0, tile) for x in coded.parameters)]
     formula = unpacking(right) if is_compressed(right) else None
     if formula is None or not formula.reads or len(formula.terms) == 1:

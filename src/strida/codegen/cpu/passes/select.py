@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from strida import tuning
 from strida.codegen.cpu.passes import products, sliding
 from strida.codegen.cpu.target import Target
 from strida.codegen.cpu.templates import amx_attention, attention, winograd
-from strida.codegen.cpu.templates.tile import Product, Tile
+from strida.codegen.cpu.templates.tile import DotKind, Tile
 from strida.codegen.operands import in_memory, product_as_reduction
 from strida.errors import UnsupportedError
 from strida.ir.attention import Attention
@@ -26,9 +27,6 @@ from strida.passes.contractions import is_compressed
 from strida.passes.rewrite import rewrite
 from strida.passes.simplify import merged_offsets
 from strida.reference import value_of
-
-_FEWEST_COLUMNS = 8  # with fewer, bfloat16 gains nothing
-_DEPTH_STEP = 16  # slices of the channels begin on a cache line
 
 _Op = TypeVar("_Op", MatMul, Conv)
 
@@ -59,11 +57,11 @@ def select(results: Sequence[Tensor], target: Target) -> list[Tensor]:
 
 def _tile(op: MatMul | Conv, columns: Size, target: Target) -> Tile | None:
     left, right = op.operands[:2]
-    kind: Product
+    kind: DotKind
     if left.dtype in (INT8, UINT8):
-        kind = target.integer_dot if right.dtype == INT8 else "pairs"
-        if kind == "pairs" and target.is_x86 and target.vector_bytes > 16 and _cannot_saturate(right):
-            kind = "small fours"
+        kind = target.integer_dot if right.dtype == INT8 else "pmaddwd"
+        if kind == "pmaddwd" and target.is_x86 and target.vector_bytes > 16 and _cannot_saturate(right):
+            kind = "vpmaddubsw"
     elif left.dtype == FLOAT32:
         kind = "float32" if not read_as_bfloat16(op, target) else "amx" if target.has_matrix_unit else "bfloat16"
     elif left.dtype == FLOAT64:
@@ -83,7 +81,7 @@ def read_as_bfloat16(op: Buffer, target: Target) -> Sequence[Tensor]:
         return ()
     weights, columns = op.operands[1], op.shape[-1] // (op.groups if isinstance(op, Conv) else 1)
     plain = weights.unbroadcast().is_constant and not is_compressed(weights) and isinstance(weights.shape[-2], int)
-    return op.operands[:1] if plain and may_reach(columns, _FEWEST_COLUMNS) else ()
+    return op.operands[:1] if plain and may_reach(columns, tuning.BFLOAT16_FEWEST_COLUMNS) else ()
 
 
 def _cannot_saturate(weights: Tensor) -> bool:
@@ -132,7 +130,7 @@ def _split_depth(op: _Op, tile: Tile) -> list[_Op]:
         or not right.unbroadcast().is_constant
     ):
         return [op]
-    count = next((count for count in range(needed, 2 * needed + 1) if depth % (count * _DEPTH_STEP) == 0), 1)
+    count = next((count for count in range(needed, 2 * needed + 1) if depth % (count * tuning.GEMM_DEPTH_STEP) == 0), 1)
     size = depth // count
     return [
         replace(op, operands=(left.slice(-1, n * size, size), right.slice(-2, n * size, size), *rest))

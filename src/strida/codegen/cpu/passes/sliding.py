@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from strida import tuning
 from strida.codegen.cpu.target import Target
 from strida.codegen.cpu.templates.stencil import Stencil
 from strida.codegen.operands import channel_per_output, contiguous_rows, padded_for, windows, with_spatial_axes
@@ -17,10 +18,6 @@ from strida.ir.estimates import may_reach
 from strida.ir.primitives import Conv, Pool, Window
 from strida.ir.sizes import Size, product
 from strida.ir.tensor import Tensor
-
-_LARGEST_STENCIL = 32  # taps in a row
-_FEW_CHANNELS = 4  # with fewer, vectors are better filled with neighbouring pixels
-_COST_OF_A_PASS = 8  # storing and loading an image again, in taps
 
 
 def is_narrow(op: Conv, target: Target) -> bool:
@@ -35,7 +32,7 @@ def _stays_in_its_vector(op: Conv, target: Target) -> bool:
 
 
 def _fits_stencil(window: Window) -> bool:
-    return len(window.kernel) <= 2 and max(window.kernel) <= _LARGEST_STENCIL
+    return len(window.kernel) <= 2 and max(window.kernel) <= tuning.STENCIL_MOST_TAPS
 
 
 def convolve(op: Conv, target: Target) -> Tensor:
@@ -52,9 +49,10 @@ def convolve(op: Conv, target: Target) -> Tensor:
 
 def pool(op: Pool) -> Tensor:
     kernel, fill = op.window.kernel, build.full((), build.identity_of(op.op, op.dtype), op.dtype)
-    if len(kernel) > 1 and (len(kernel) > 2 or kernel[0] + math.prod(kernel[1:]) + _COST_OF_A_PASS < math.prod(kernel)):
+    by_axis = kernel[0] + math.prod(kernel[1:]) + tuning.STENCIL_PASS_COST
+    if len(kernel) > 2 or (len(kernel) == 2 and by_axis < math.prod(kernel)):
         return _first_axis_last(op)
-    if _fits_stencil(op.window) and op.dtype != BOOL and may_reach(op.shape[-1], _FEW_CHANNELS):
+    if _fits_stencil(op.window) and op.dtype != BOOL and may_reach(op.shape[-1], tuning.STENCIL_FEWEST_CHANNELS):
         return _stencil(op, op.op, op.operands[0], fill)
     return build.reduce(op.op, _spread(op, fill), range(-1 - len(kernel), -1), keep=False)
 

@@ -11,13 +11,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from strida import tuning
 from strida.ir.dtypes import INT8, UINT8
 from strida.ir.primitives import in_order
 from strida.ir.tensor import Buffer, Map, Tensor, constant
 from strida.passes.formula import steps_for
 from strida.passes.rewrite import count_uses, rewrite, scalar_of
-
-_LONGEST_CHAIN = 64
 
 
 def tabulate(results: Sequence[Tensor], lookup_steps: int) -> list[Tensor]:
@@ -39,7 +38,7 @@ def _chain(result: Map, uses: Counter[Buffer], positions: Mapping[Buffer, int]) 
     """The most operations, from the last to the first, that compute `result` from one tensor of codes alone."""
     members: list[Map] = []
     length, reads = 0, Counter({result.tensor: uses[result]})
-    while reads and len(members) < _LONGEST_CHAIN:
+    while reads and len(members) < tuning.CPU_TABLE_CHAIN:
         x = max(reads, key=lambda x: positions[x.buffer])
         op, is_private = x.buffer, reads.pop(x) == uses[x.buffer]
         if not isinstance(op, Map) or op.op in ("gather", "check_index") or op.constant:

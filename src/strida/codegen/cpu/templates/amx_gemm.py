@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from strida import tuning
 from strida.codegen.cpu.kernel import Kernel
 from strida.codegen.cpu.templates import amx
 from strida.codegen.cpu.templates.amx import SIDE, STEP
@@ -16,7 +17,6 @@ from strida.ir.dtypes import ALIGNMENT
 from strida.ir.sizes import Size, ceil_div, expected, round_up
 from strida.passes.schedule import Group
 
-_MOST_TILES = 40  # in a block of rows
 _STEP_BYTES = 2 * STEP
 
 
@@ -51,7 +51,7 @@ class _Writer(GemmWriter):
         if not self.streams_weights:
             return SIDE
         tile_bytes = expected(self.taps * self.depth) * 4 * SIDE
-        tiles = min(max(self.tile.target.cache_bytes // 2 // tile_bytes, 1), _MOST_TILES)
+        tiles = min(max(self.tile.target.cache_bytes // 2 // tile_bytes, 1), tuning.GEMM_MOST_TILES)
         return round_up(ceil_div(self.count, ceil_div(self.count, tiles * SIDE)), SIDE)
 
     def fill_table(self, batch: Sequence[Index], first: Index, rows: Value) -> None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from strida import tuning
 from strida.codegen.cpu.kernel import Kernel
 from strida.codegen.cpu.target import Target
 from strida.codegen.cpu.templates.tile import Tile
@@ -26,7 +27,6 @@ from strida.passes.attention import only_shifts
 from strida.passes.formula import Formula
 from strida.passes.schedule import Anchor, Group
 
-_SCORE_BYTES = 16 << 10  # of one block; half of a first-level cache
 _MASKED = -1e30  # masks add -inf or the lowest float, and no real score comes near this
 
 
@@ -41,8 +41,7 @@ class TiledAttention(Anchor):
 
 def tiled(op: Attention, target: Target) -> Tensor:
     queries = op.shape[-2]
-    # An open length is planned as a middling one, whatever the first call happens to bring.
-    tile = Tile.choose(target, "float32", queries if isinstance(queries, int) else 32)
+    tile = Tile.choose(target, "float32", queries if isinstance(queries, int) else tuning.OPEN_QUERIES)
 
     def by_query(mask: Tensor) -> Tensor:
         """With the queries next to each other in memory, and padded to whole vectors."""
@@ -67,7 +66,7 @@ class _Attention:
         self.batch, self.queries, self.size = op.shape[:-2], op.shape[-2], op.shape[-1]
         self.depth, self.keys = op.operands[1].shape[-2:]
         self.tile, self.width = op.tile, op.tile.columns
-        self.block = max(_SCORE_BYTES // (4 * self.width * self.tile.rows), 1) * self.tile.rows
+        self.block = max(tuning.SCORE_BLOCK_BYTES // (4 * self.width * self.tile.rows), 1) * self.tile.rows
         self.packed = k.scratch(F32, self.depth * self.width)
         self.scores = k.scratch(F32, self.block * self.width)
         self.result = k.scratch(F32, self.size * self.width)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from strida import tuning
 from strida.codegen.cpu.kernel import Kernel
 from strida.codegen.cpu.passes.codes import WORD_BITS, Coding
 from strida.codegen.cpu.templates.tile import Tile, pinned
@@ -15,10 +16,8 @@ from strida.codegen.point import fold_lanes
 from strida.ir.dtypes import ALIGNMENT
 from strida.ir.tensor import Tensor
 
-_AHEAD = 2048  # bytes; memory answers in the time that so many codes take
 
-
-class Decoder:
+class Dequantizer:
     """The operands are the codes [panels, words * tile.columns], and their parameters [panels, runs, tile.columns]."""
 
     def __init__(self, k: Kernel, tile: Tile, coding: Coding, operands: Sequence[Tensor]) -> None:
@@ -84,7 +83,7 @@ class Decoder:
         for word in k.range(run * count, (run + 1) * count):
             place = panel + word * tile.columns
             for line in range(0, 4 * tile.columns, ALIGNMENT):
-                k.effect("prefetch", (place + (_AHEAD + line) // 4,), 3)
+                k.effect("prefetch", (place + (tuning.CODES_PREFETCH_BYTES + line) // 4,), 3)
             yield word * self.per_word, [(place + start).load(tile.lanes) for start in self.starts]
 
     def parameters_of(self, number: Value, run: Value, start: int) -> list[Value]:

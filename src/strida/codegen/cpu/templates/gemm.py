@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from strida import tuning
 from strida.codegen.cpu.kernel import Kernel
 from strida.codegen.cpu.passes.codes import Coding
-from strida.codegen.cpu.templates.dequantize import Decoder
+from strida.codegen.cpu.templates.dequantize import Dequantizer
 from strida.codegen.cpu.templates.tile import Tile
 from strida.codegen.cpu.templates.unpacking import Unpacker
 from strida.codegen.kernel.ir import BOOL, I64, Index, Value
@@ -22,9 +23,6 @@ from strida.ir.sizes import Shape, Size, ceil_div, expected, maximum, product, r
 from strida.ir.term import Term
 from strida.passes.formula import Formula
 from strida.passes.schedule import Anchor, Group
-
-_FEWEST_TILES, _MOST_TILES = 4, 40  # in a block of rows
-_SMALL_WEIGHTS = 32 << 10  # bytes that are not worth prefetching
 
 Unpacking: TypeAlias = Coding | tuple[Term, ...] | None
 
@@ -36,7 +34,7 @@ class Gemm(Anchor):
     The left is [batch..., rows..., taps..., depth] with a contiguous depth. With a `window`, it is instead an image
     [batch..., N, spatial..., depth]. The right is packed as [batch..., panels, taps * depth * tile.columns], unless
     `unpack` is set. For a formula, its reads take that place, as [batch..., panels, depth..., tile.columns]; for a
-    Coding, the operands of a Decoder.
+    Coding, the operands of a Dequantizer.
     """
 
     tile: Tile
@@ -65,14 +63,16 @@ class GemmWriter:
         self.depth = round_up(self.left.shape[-1], self.depth_multiple) // self.tile.packing
         self.weight_bytes = expected(self.taps * self.depth * self.columns) * self.tile.word.bits // 8
         low = isinstance(self.count, int) and self.tile.is_low(self.count)
-        self.prefetches = op.unpack is None and self.weight_bytes > _SMALL_WEIGHTS and not low
+        self.prefetches = op.unpack is None and self.weight_bytes > tuning.GEMM_SMALL_WEIGHTS and not low
         self.block = self.rows_per_block()
         # LLVM takes vectors of other widths apart. The spare lanes land on slots that are filled later, or unused.
         self.table_lanes = 1 << (self.tile.rows - 1).bit_length()
         self.table = k.scratch(self.tile.word.pointer, self.block * self.taps + self.table_lanes)
         self.sums = k.array(self.tile.word, self.tile.rows * self.tile.columns)
         self.one_row = self.count == 1 and self.taps == 1
-        self.decoder = Decoder(k, op.tile, op.unpack, op.operands[2:]) if isinstance(op.unpack, Coding) else None
+        self.dequantizer = (
+            Dequantizer(k, op.tile, op.unpack, op.operands[2:]) if isinstance(op.unpack, Coding) else None
+        )
 
     def rows_per_block(self) -> Size:
         """A block of the left matrix stays in the cache while all the panels pass it.
@@ -81,11 +81,11 @@ class GemmWriter:
         """
         tile, cache = self.tile, self.tile.target.cache_bytes
         if self.weight_bytes <= cache // 4 and self.op.unpack is None:
-            few = isinstance(self.count, int) and self.count < _FEWEST_TILES * tile.rows
-            return round_up(self.count, tile.rows) if few else _FEWEST_TILES * tile.rows
+            few = isinstance(self.count, int) and self.count < tuning.GEMM_FEWEST_TILES * tile.rows
+            return round_up(self.count, tile.rows) if few else tuning.GEMM_FEWEST_TILES * tile.rows
         tile_bytes = self.depth * min(expected(self.taps), 2) * (tile.word.bits // 8) * tile.rows  # taps overlap
-        fitting = maximum([cache // 2 // tile_bytes, _FEWEST_TILES])
-        tiles = fitting + _MOST_TILES - maximum([fitting, _MOST_TILES])  # the smaller of the two
+        fitting = maximum([cache // 2 // tile_bytes, tuning.GEMM_FEWEST_TILES])
+        tiles = fitting + tuning.GEMM_MOST_TILES - maximum([fitting, tuning.GEMM_MOST_TILES])  # the smaller of the two
         return round_up(ceil_div(self.count, ceil_div(self.count, tiles * tile.rows)), tile.rows)
 
     def write(self) -> None:
@@ -97,8 +97,8 @@ class GemmWriter:
             first, per_panel = block * k.size(self.block), k.size(tiles)
             rows = k.min(k.size(self.block), k.size(self.count) - first)
             self.fill_table(batch, first, rows)
-            if self.decoder and self.one_row:
-                self.decoder.prepare_row(self.table.load())
+            if self.dequantizer and self.one_row:
+                self.dequantizer.prepare_row(self.table.load())
             for panel in k.range(first_task // per_panel, (end_task - 1) // per_panel + 1):
                 column, skipped = panel * tile.columns, panel * per_panel
                 span = k.max(first_task - skipped, 0) * tile.rows, k.min((end_task - skipped) * tile.rows, rows)
@@ -178,11 +178,11 @@ class GemmWriter:
     def unpacked(self, batch: Sequence[Index], number: Value) -> Value | None:
         """One panel in scratch memory; or None if the product is already in `sums`."""
         k, op, tile = self.k, self.op, self.tile
-        if self.decoder and self.one_row:
-            self.decoder.times_row(number, self.sums)
+        if self.dequantizer and self.one_row:
+            self.dequantizer.times_row(number, self.sums)
             return None
-        if self.decoder:
-            return self.decoder.panel(number)
+        if self.dequantizer:
+            return self.dequantizer.panel(number)
         assert op.unpack is not None and not isinstance(op.unpack, Coding)
         unpacker = Unpacker(k, tile, Formula(list(op.unpack), list(op.operands[2:])), [*batch, number])
         compressed = len(op.unpack) > 1  # codes are stored in whole panels; a plain matrix is read where it lies

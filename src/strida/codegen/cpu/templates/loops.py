@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+from strida import tuning
 from strida.codegen.cpu.kernel import Kernel
 from strida.codegen.kernel import elementwise
 from strida.codegen.kernel.ir import Index, Value
@@ -18,30 +19,24 @@ from strida.ir.tensor import Tensor
 from strida.passes.formula import COSTLY, Formula, steps_for
 from strida.passes.schedule import Group
 
-_BLOCK = 1024  # elements of a long axis in one task
-_ENOUGH_TASKS = 32  # with fewer rows than this, each is cut into several tasks
-_STRIP = 64  # cache lines that a transposing kernel keeps open
-_CHAINS = 4  # independent accumulators, enough to hide the latency of an addition
-_LONGEST_KEPT_ROW = 1 << 16
-
 
 def loop_nest(k: Kernel, group: Group) -> str:
     """Writes the kernel, and says which way it took."""
     if group.inner and not _reduces_by_column(group):
         _RowReduction(k, group).write()
         return "rows"
-    strip_rows = 0
+    band_axes = 0
     if not group.inner:
-        group, strip_rows = _arranged(group, k.target.lanes)
+        group, band_axes = _arranged(group, k.target.lanes)
     shape = group.write.shape
     axis = len(shape) - group.inner - 1
     point = Point(k, group.formula, len(shape), group.write, group.inner)
     inner = range(axis + 1, len(shape))
     point.special = lambda at, term: _reduce_columns(at, term, inner, shape) if at.terms[term].op == "reduce" else None
-    widths = [k.target.lanes * (_CHAINS if group.inner else 1), k.target.lanes]
-    block = widths[0] if group.inner else _STRIP if strip_rows else _BLOCK
+    widths = [k.target.lanes * (tuning.CPU_REDUCTION_CHAINS if group.inner else 1), k.target.lanes]
+    block = widths[0] if group.inner else tuning.CPU_TRANSPOSE_LINES if band_axes else tuning.CPU_TASK_ELEMENTS
     point.hoist(range(len(shape)))
-    for indices, start, stop in _pieces(k, shape[: axis + 1], block, strip_rows):
+    for indices, start, stop in _pieces(k, shape[: axis + 1], block, band_axes):
         row = point.moved(dict(enumerate(indices))).hoist(range(axis, len(shape)))
         for index, width in k.vectors(start, stop, shape[axis], widths):
             piece = row.widened(axis, index, width).hoist(inner)
@@ -51,25 +46,23 @@ def loop_nest(k: Kernel, group: Group) -> str:
         return "columns" if group.inner else "map"
     if not group.formula.reads:
         return "fill"
-    return "transpose" if strip_rows else "blit" if all(x.region.strides[-1] == 1 for x in group.tensors) else "copy"
+    return "transpose" if band_axes else "blit" if all(x.region.strides[-1] == 1 for x in group.tensors) else "copy"
 
 
-def _pieces(
-    k: Kernel, shape: Sequence[Size], block: int, strip_rows: int
-) -> Iterator[tuple[list[Index], Index, Index]]:
+def _pieces(k: Kernel, shape: Sequence[Size], block: int, band_axes: int) -> Iterator[tuple[list[Index], Index, Index]]:
     """Splits the work into tasks. Gives the indices of a row, and a start and stop within it."""
     *outer, length = shape
-    if strip_rows:  # going down a narrow strip uses each cache line whole before it is evicted
-        for indices, first, last in k.tasks(*outer[:-strip_rows], ceil_div(length, block), *outer[-strip_rows:]):
-            strip = indices.pop(len(outer) - strip_rows)
+    if band_axes:  # going down a narrow band uses each cache line whole before it is evicted
+        for indices, first, last in k.tasks(*outer[:-band_axes], ceil_div(length, block), *outer[-band_axes:]):
+            band = indices.pop(len(outer) - band_axes)
             for row in k.range(first, last):
-                yield [*indices, row], strip * block, k.min((strip + 1) * block, k.size(length))
-    elif outer and (never_negative(product(outer) - _ENOUGH_TASKS) or not may_reach(length, block + 1)):
+                yield [*indices, row], band * block, k.min((band + 1) * block, k.size(length))
+    elif outer and (never_negative(product(outer) - tuning.CPU_ENOUGH_TASKS) or not may_reach(length, block + 1)):
         for indices, first, last in k.tasks(*outer):
             for row in k.range(first, last):
                 yield [*indices, row], 0, k.size(length)
     elif not isinstance(product(outer), int):  # rows are cut only in a call that brings few of them
-        span = round_up(ceil_div(length, ceil_div(_ENOUGH_TASKS, product(outer))), block)
+        span = round_up(ceil_div(length, ceil_div(tuning.CPU_ENOUGH_TASKS, product(outer))), block)
         for (piece, *indices), first, last in k.tasks(ceil_div(length, span), *outer):
             start = piece * k.size(span)
             stop = k.min(start + k.size(span), k.size(length))
@@ -81,7 +74,7 @@ def _pieces(
 
 
 def _arranged(group: Group, lanes: int) -> tuple[Group, int]:
-    """The group with the best axis for vectors last, and how many axes before that to walk within a strip of it."""
+    """The group with the best axis for vectors last, and how many axes before that to walk within a band of it."""
     shape, last, terms = group.write.shape, group.write.rank - 1, group.formula.terms
     gathers = any(term.op == "gather" and terms[term.args[0]].dtype != UINT8 for term in terms)  # not from a table
     work = sum(steps_for(term.op) for term in terms)
@@ -92,14 +85,14 @@ def _arranged(group: Group, lanes: int) -> tuple[Group, int]:
     def cost(axis: int) -> float:
         """For each element: arithmetic, starting a row, and moving lanes one by one."""
         size = ample(shape[axis])
-        return work / min(size, lanes) + 4 / size + 1.5 * len(strided(axis))
+        return work / min(size, lanes) + tuning.CPU_ROW_COST / size + tuning.CPU_STRIDED_COST * len(strided(axis))
 
     best = last if gathers or not isinstance(shape[last], int) else min(reversed(range(len(shape))), key=cost)
     if best != last:
         order, within = [*range(best), *range(best + 1, len(shape)), best], last - best
     else:
         dense = [axis for axis in range(last) if any(x.region.strides[axis] == 1 for x in strided(last))]
-        if not dense or not may_reach(shape[last], _STRIP + 1):
+        if not dense or not may_reach(shape[last], tuning.CPU_TRANSPOSE_LINES + 1):
             return group, 0
         order, within = [*range(dense[0]), *range(dense[0] + 1, last), dense[0], last], 1
     formula = Formula(group.formula.terms, [x.transpose(order) for x in group.formula.reads])
@@ -153,7 +146,7 @@ class _RowReduction:
         self.index: Index = 0
         self.point = Point(k, group.formula, len(self.shape), group.write, group.inner)
         self.point.special = self.special
-        short = group.inner == 1 and expected(self.shape[-1]) <= _LONGEST_KEPT_ROW
+        short = group.inner == 1 and expected(self.shape[-1]) <= tuning.CPU_LONGEST_KEPT_ROW
         kept = _worth_keeping(group.formula, self.point, self.inner[-1]) if short else []
         terms = group.formula.terms
         self.kept = {n: k.scratch(elementwise.stored_type(terms[n].dtype), self.shape[-1]) for n in kept}
@@ -195,8 +188,9 @@ class _RowReduction:
     def reduce(self, point: Point, number: int) -> Value:
         k, term, length = self.k, point.terms[number], self.shape[-1]
         point.hoist(self.inner, term.args[0])
-        chains = _CHAINS if len(point.terms) < 32 and may_reach(length, 4 * _CHAINS * k.target.lanes) else 1
-        widths = k.widths(length, [chains * k.target.lanes, k.target.lanes])
+        widest = tuning.CPU_REDUCTION_CHAINS * k.target.lanes
+        chained = len(point.terms) < tuning.CPU_CHAINED_TERMS and may_reach(length, 4 * widest)
+        widths = k.widths(length, [widest if chained else k.target.lanes, k.target.lanes])
         lines = product(self.shape[axis] for axis in self.inner[:-1])
         steps = [length // widths[0], *(ceil_div(wider, width) for wider, width in pairwise(widths))]
         totals = {width: Total(k, term, width, lines * count) for width, count in zip(widths, steps, strict=True)}

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from strida import tuning
 from strida.codegen.cpu.kernel import IN_ORDER, Kernel
 from strida.codegen.cpu.templates.sequential import each_row
 from strida.codegen.kernel.ir import F32, I32, I64, U32, Index, Value
@@ -17,7 +18,6 @@ from strida.ir.tensor import Tensor
 from strida.passes.schedule import Group
 
 _INDEX_MASK = 2**32 - 1
-_CANDIDATES = 64  # boxes in one task
 
 
 class Heap(NamedTuple):
@@ -108,7 +108,7 @@ def suppress(k: Kernel, group: Group) -> str:
 
     with k.when(k.parameters[1].eq(0)):
         result.store(0)
-    for (item, label), first, last in k.tasks(batch, classes, ceil_div(boxes, _CANDIDATES)):
+    for (item, label), first, last in k.tasks(batch, classes, ceil_div(boxes, tuning.CPU_BOXES_PER_TASK)):
         with k.when(first.eq(0)):
             count = k.variable(0)
             for box in k.range(0, k.size(boxes)):
@@ -118,7 +118,7 @@ def suppress(k: Kernel, group: Group) -> str:
             heap.build(lambda place: (heap.entries + place).load(), count.load())
             waiting.store(count.load())
             kept.count.store(0)
-        left = k.max(waiting.load() - (last - first) * _CANDIDATES, 0)
+        left = k.max(waiting.load() - (last - first) * tuning.CPU_BOXES_PER_TASK, 0)
         with k.repeat():
             k.leave_if((waiting.load() <= left) | (kept.count.load() >= k.size(op.limit)))
             waiting.store(waiting.load() - 1)

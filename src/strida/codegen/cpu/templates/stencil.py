@@ -18,14 +18,12 @@ from strida.ir.primitives import Window
 from strida.ir.sizes import Size, ceil_div
 from strida.passes.schedule import Anchor, Group
 
-_MOST_COLUMNS = 24  # of the input under one run; more pointers than this only spill
-
 
 @dataclass(eq=False, repr=False)
 class Stencil(Anchor):
     """The operands are an image [N, H, W, C], one pixel of padding and, for "dot", weights [rows, columns, depth, C].
 
-    Integer weights are int32 with the value in the low half, to suit the instructions that multiply pairs.
+    Integer weights are int32 with the value in the low half, to suit pmaddwd.
     """
 
     op: str  # "dot", "add" or "max"
@@ -79,7 +77,7 @@ def _run_length(k: Kernel, op: Stencil) -> int:
     def cost(run: int) -> float:
         columns = len({pixel * across + tap * gap for pixel in range(run) for tap in range(width)})
         runs = -(-length // run) if isinstance(length, int) else ample(length, tuning.AMPLE_PIXELS) / run + 0.5
-        return runs * (run * width + columns + width + 4 + 4 * max(columns - _MOST_COLUMNS, 0))
+        return runs * (run * width + columns + width + 4 + 4 * max(columns - tuning.STENCIL_MOST_COLUMNS, 0))
 
     return min(range(1, max(min(8, k.target.registers - 3 - width), 4) + 1), key=cost)
 
@@ -107,7 +105,7 @@ def _window_sums(
                 elif type.kind == "f":
                     total.store(pinned(k.target, k.fma(x, weights[tap], total.load())))
                 else:
-                    total.store(pinned(k.target, dot(k.target, "pairs", total.load(), x.cast(I32), weights[tap])))
+                    total.store(pinned(k.target, dot(k.target, "pmaddwd", total.load(), x.cast(I32), weights[tap])))
     return sums
 
 

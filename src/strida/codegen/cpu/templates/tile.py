@@ -16,11 +16,7 @@ from strida.ir.dtypes import ALIGNMENT
 from strida.ir.estimates import ample
 from strida.ir.sizes import Size, ceil_div, expected
 
-Product = Literal["float32", "float64", "bfloat16", "amx", "small fours"] | IntegerDot
-
-_UNROLL = 4
-_MAX_ROWS = 10  # each row needs a general register for its pointer
-_CHAINS = 8  # two multiply-adds can start every cycle, and each takes four
+DotKind = Literal["float32", "float64", "bfloat16", "amx", "vpmaddubsw"] | IntegerDot
 
 
 class Prefetch(NamedTuple):
@@ -35,18 +31,18 @@ class Tile(NamedTuple):
     """`rows` x `vectors` accumulators. A word is one float, or the group of integers that one lane multiplies."""
 
     target: Target
-    product: Product
+    product: DotKind
     rows: int
     vectors: int
 
     @classmethod
-    def choose(cls, target: Target, product: Product, columns: Size) -> Tile:
+    def choose(cls, target: Target, product: DotKind, columns: Size) -> Tile:
         """The shape that fills the registers and wastes least on padding `columns`."""
         if product == "amx":
             return cls(target, product, amx.SIDE, amx.SIDE * 4 // target.vector_bytes)
         # Registers for a broadcast word, for a product on its way to the sum, and for a constant.
-        spare = {"pairs": 2, "small fours": 3}.get(product, 1 if target.has_fma or "float" not in product else 2)
-        shapes = [(min((target.registers - spare) // count - 1, _MAX_ROWS), count) for count in range(1, 5)]
+        spare = {"pmaddwd": 2, "vpmaddubsw": 3}.get(product, 1 if target.has_fma or "float" not in product else 2)
+        shapes = [(min((target.registers - spare) // count - 1, tuning.TILE_MOST_ROWS), count) for count in range(1, 5)]
 
         def cost(tile: Tile) -> float:
             loads_per_product = 1 / tile.rows + 1 / tile.vectors
@@ -61,7 +57,7 @@ class Tile(NamedTuple):
     @property
     def packing(self) -> int:
         """How many of the operands' elements make a word."""
-        return {"float32": 1, "float64": 1, "bfloat16": 2, "amx": 2, "pairs": 2}.get(self.product, 4)
+        return {"float32": 1, "float64": 1, "bfloat16": 2, "amx": 2, "pmaddwd": 2}.get(self.product, 4)
 
     @property
     def left_multiple(self) -> int:
@@ -74,7 +70,7 @@ class Tile(NamedTuple):
 
     def is_low(self, rows: int) -> bool:
         """Whether so few rows leave the multipliers waiting."""
-        return 2 * rows * self.vectors <= _CHAINS
+        return 2 * rows * self.vectors <= tuning.TILE_CHAINS
 
     @property
     def columns(self) -> int:
@@ -84,8 +80,8 @@ class Tile(NamedTuple):
         """Each tile in a block of rows fetches its share of the next panel, so weights arrive at an even pace."""
         step = ceil_div(self.columns * self.word.bits // 8, block // self.rows)
         following = (panel + k.size(depth * self.columns)).cast(U8.pointer)
-        lines = 1 << (expected(ceil_div(step * _UNROLL, ALIGNMENT)) - 1).bit_length()
-        return Prefetch(following + row // self.rows * k.size(step * depth), k.size(step * _UNROLL), lines)
+        lines = 1 << (expected(ceil_div(step * tuning.TILE_UNROLL, ALIGNMENT)) - 1).bit_length()
+        return Prefetch(following + row // self.rows * k.size(step * depth), k.size(step * tuning.TILE_UNROLL), lines)
 
     def multiply(
         self,
@@ -122,7 +118,7 @@ class Tile(NamedTuple):
         call(list(dict.fromkeys(filter(None, heights))))
 
 
-def dot(target: Target, product: Product, total: Value, a: Value, b: Value) -> Value:
+def dot(target: Target, product: DotKind, total: Value, a: Value, b: Value) -> Value:
     """`total + a * b` on vectors of words."""
     k, bits = total.builder, total.type.lanes * 32
     native = target.is_x86 and bits == 8 * target.vector_bytes
@@ -130,11 +126,11 @@ def dot(target: Target, product: Product, total: Value, a: Value, b: Value) -> V
         return k.emit("call", total.type, (total, a.bitcast(BF16), b.bitcast(BF16)), "llvm.x86.avx512bf16.dpbf16ps.512")
     if "float" in product:
         return k.fma(a, b, total)
-    if product == "unsigned fours":
+    if product == "vpdpbusd":
         return k.emit("call", total.type, (total, a.bitcast(U8), b.bitcast(I8)), f"llvm.x86.avx512.vpdpbusd.{bits}")
-    if product == "signed fours":
+    if product == "sdot":
         return k.emit("call", total.type, (total, a.bitcast(I8), b.bitcast(I8)), "llvm.aarch64.neon.sdot.v4i32.v16i8")
-    if product == "small fours":  # see `strida.codegen.cpu.passes.select`
+    if product == "vpmaddubsw":  # see `strida.codegen.cpu.passes.select`
         name = {256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}[bits]
         a = k.emit("call", I16.wide(bits // 16), (a.bitcast(U8), b.bitcast(I8)), f"llvm.x86.{name}")
         b = k.value(1, a.type)
@@ -159,14 +155,14 @@ def _tile_function(tile: Tile, height: int, strided: bool, lines: int) -> Functi
     k = Builder([word.pointer.pointer, word.pointer, word.pointer, I64, I64, I64, U8.pointer, I64])
     table, panel, result, depth, taps, step, first_ahead, ahead_step = k.parameters
     # A low tile has too few sums to hide the latency, so successive steps add to copies of them.
-    copies = max(1, min(_UNROLL, _CHAINS // (height * tile.vectors)))
+    copies = max(1, min(tuning.TILE_UNROLL, tuning.TILE_CHAINS // (height * tile.vectors)))
     cells = [(row, vector) for row in range(height) for vector in range(tile.vectors)]
     sums = [{cell: k.variable(0, word.wide(lanes)) for cell in cells} for _ in range(copies)]
     ahead = k.variable(first_ahead)
 
     def advance(weights: Value, rows: list[Value], places: Sequence[Value]) -> None:
         for number, place in enumerate(places):
-            for line in range(number, lines, _UNROLL) if len(places) > 1 else ():
+            for line in range(number, lines, tuning.TILE_UNROLL) if len(places) > 1 else ():
                 k.effect("prefetch", (ahead.load() + line * ALIGNMENT,), 2)
             columns = [(weights + place * tile.columns + vector * lanes).load(lanes) for vector in range(tile.vectors)]
             for row, start in enumerate(rows):
@@ -176,17 +172,17 @@ def _tile_function(tile: Tile, height: int, strided: bool, lines: int) -> Functi
                     total.store(pinned(tile.target, dot(tile.target, tile.product, total.load(), a, b)))
 
     # Unrolled, a strided loop would need a register for each row and step.
-    unrolled, rounds = k.value(0) if strided else depth & -_UNROLL, depth // _UNROLL
+    unrolled, rounds = k.value(0) if strided else depth & -tuning.TILE_UNROLL, depth // tuning.TILE_UNROLL
     for tap in k.range(0, taps):
         rows = [(table + tap * tile.rows + row).load() for row in range(height)]
         weights = panel + tap * depth * tile.columns
         if tile.is_low(height) and not (lines or strided):
             # A low tile waits for its weights, and the processor fetches several distant streams faster than one.
             for first in k.range(0, rounds):
-                advance(weights, rows, [first + rounds * part for part in range(_UNROLL)])
+                advance(weights, rows, [first + rounds * part for part in range(tuning.TILE_UNROLL)])
         elif not strided:
-            for first in k.range(0, unrolled, _UNROLL):
-                advance(weights, rows, [first + offset for offset in range(_UNROLL)])
+            for first in k.range(0, unrolled, tuning.TILE_UNROLL):
+                advance(weights, rows, [first + offset for offset in range(tuning.TILE_UNROLL)])
                 ahead.store(ahead.load() + ahead_step)
         for first in k.range(unrolled, depth):
             advance(weights, rows, [first])

@@ -31,8 +31,6 @@ from strida.ir.tensor import Tensor, constant
 from strida.passes.schedule import Anchor, Group
 
 _MOST_POINTS = {1: 8, 2: 6}  # by the number of axes; rounding errors multiply, and stay near 1e-6 within these
-_FEWEST_TILES, _MOST_TILES = 3, 8  # register tiles in a block
-_FEW_TASKS = 12  # with fewer, narrower panels give more threads something to do
 
 
 @dataclass(eq=False, repr=False)
@@ -61,12 +59,12 @@ def _typical(shape: Shape) -> Shape:
 def cheapest_patch(op: Conv, tile: Tile) -> tuple[int, ...] | None:
     """The patch with the least estimated time, or None if direct convolution has it."""
     channels, outputs = map(guards.static, op.operands[1].shape[-2:])
-    if op.groups > 1 or tile.product != "float32" or len(op.window.kernel) > 3 or channels < 16:
+    if op.groups > 1 or tile.product != "float32" or len(op.window.kernel) > 3:
         return None
     _, window, shape = with_spatial_axes(3, op.operands[0], op.window, op.shape)
     planes, *kernel = window.kernel
     axes = sum(taps > 1 for taps in kernel)
-    if max(window.strides[1:]) > 1 or not axes:
+    if max(window.strides[1:]) > 1 or not axes or channels < tuning.WINOGRAD_FEWEST_CHANNELS:
         return None
     typical = _typical(shape)
     depth, columns = planes * channels, outputs + -outputs % tile.columns
@@ -77,9 +75,11 @@ def cheapest_patch(op: Conv, tile: Tile) -> tuple[int, ...] | None:
         count = math.ceil(scale * expected(product(_patch_grid(typical, window, patch or (1, 1)))))
         products = points * depth * columns * (count + 1.0)
         # Each pass of a transform loads, combines and stores every value.
-        transforms = 0 if patch is None else points * count * (depth + 1.5 * columns) * (3 + 5 * axes)
+        values = 0 if patch is None else points * count * (depth + tuning.WINOGRAD_RESULT_COST * columns)
+        transforms = values * (tuning.WINOGRAD_TRANSFORM_COST + tuning.WINOGRAD_AXIS_COST * axes)
         fetching = points * depth * columns * tile.lanes  # a weight from memory takes about a vector's multiply-add
-        return (max(products, fetching) + min(products, fetching) / 3 + transforms) * (1 if patch is None else 1.1)
+        margin = 1 if patch is None else tuning.WINOGRAD_MARGIN
+        return (max(products, fetching) + min(products, fetching) / 3 + transforms) * margin
 
     choices = [[m for m in (2, 4, 6) if m + r - 1 <= _MOST_POINTS[axes] and r % 2] if r > 1 else [1] for r in kernel]
     patches = [None, *itertools.product(*choices)]
@@ -92,7 +92,10 @@ def convolve(op: Conv, tile: Tile, patch: tuple[int, ...]) -> Tensor:
     image, window, shape = with_spatial_axes(3, op.operands[0], op.window, op.shape)
     (planes, *kernel), (channels, outputs) = window.kernel, op.operands[1].shape[-2:]
     depth, patches = planes * channels, product(_patch_grid(_typical(shape), window, patch))
-    if expected(ceil_div(patches, _FEWEST_TILES * tile.rows) * ceil_div(outputs, tile.columns)) < _FEW_TASKS:
+    if (
+        expected(ceil_div(patches, tuning.WINOGRAD_FEWEST_TILES * tile.rows) * ceil_div(outputs, tile.columns))
+        < tuning.WINOGRAD_FEW_TASKS
+    ):
         tile = Tile.choose(tile.target, tile.product, min(tile.columns, 2 * tile.lanes))
     matrix = np.kron(*(transform(m, r).weights for m, r in zip(patch, kernel, strict=True)))
     by_tap = op.operands[1].reshape((*window.kernel, channels, outputs)).move_axis(0, 2)
@@ -121,7 +124,7 @@ class _Winograd:
         self.grid = _patch_grid(op.shape, op.window, op.patch)
         self.count = product(self.grid)
         fitting = k.target.cache_bytes // 2 // (self.points * expected(self.depth) * 4 * self.tile.rows)
-        most = min(max(fitting, _FEWEST_TILES), _MOST_TILES) * self.tile.rows
+        most = min(max(fitting, tuning.WINOGRAD_FEWEST_TILES), tuning.WINOGRAD_MOST_TILES) * self.tile.rows
         self.blocks = ceil_div(self.count, most)
         self.block = round_up(ceil_div(self.count, self.blocks), self.tile.rows)
         # An odd number of cache lines between points, or they would all compete for one set of the cache.
@@ -139,7 +142,7 @@ class _Winograd:
         for (block,), first_panel, end_panel in k.tasks(*grid):
             first = block * k.size(self.block)
             count = k.min(k.size(self.count) - first, k.size(self.block))
-            corners = k.array(I64, 3 * _MOST_TILES * tile.rows)
+            corners = k.array(I64, 3 * tuning.WINOGRAD_MOST_TILES * tile.rows)
             for patch in k.range(0, count):
                 corner = self.corner(first + patch)
                 for axis, value in enumerate(corner):

@@ -16,8 +16,6 @@ from strida.ir.regions import Region
 from strida.ir.sizes import Size, ceil_div, expected, product
 from strida.ir.tensor import IOTA, Tensor, raw_map
 
-_LONG_ROW = 1 << 14  # elements; one group of threads should take no more than this while others idle
-
 
 def in_two_rounds(op: Reduce, target: Target) -> Tensor | None:
     source, kept = op.operands[0], len(op.shape)
@@ -27,7 +25,7 @@ def in_two_rounds(op: Reduce, target: Target) -> Tensor | None:
     wanted = 4 * target.processors // groups
     if not (is_open and isinstance(op.size, int) and groups <= tuning.GPU_LONE_GROUPS):
         work = expected(source.size) * (tuning.GPU_LENGTH_HEADROOM if is_open else 1)
-        wanted = min(wanted, work // groups // _LONG_ROW)
+        wanted = min(wanted, work // groups // tuning.GPU_LONG_ROW)
     if wanted <= 3:
         return None
     partial = _of_open_pieces(op, wanted) if is_open else _of_equal_pieces(op, wanted)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from strida import tuning
 from strida.codegen.contraction import Contraction, contraction, factors
 from strida.codegen.gpu.kernel import divides, is_aligned
 from strida.codegen.gpu.passes.long_rows import in_two_rounds
@@ -30,8 +31,6 @@ from strida.ir.tensor import Buffer, Tensor, apply
 from strida.passes.contractions import is_compressed, unfolded
 from strida.passes.halves import as_stored
 from strida.passes.rewrite import rewrite, scalar_of
-
-_FEW = 4  # rows or columns, which reuse too little to be worth tiles
 
 
 def select(results: Sequence[Tensor], target: Target, half: DType | None) -> list[Tensor]:
@@ -88,7 +87,7 @@ class _Selector:
     def matmul(self, op: MatMul) -> Tensor:
         left, right = factors(op)
         rows, columns = product(op.shape[right.rank - 2 : -1]), op.shape[-1]
-        thin = not (may_reach(rows, _FEW + 1) and may_reach(columns, _FEW + 1))
+        thin = not (may_reach(rows, tuning.GPU_THIN + 1) and may_reach(columns, tuning.GPU_THIN + 1))
         if thin or not (op.dtype in (FLOAT32, FLOAT64) or (op.dtype == INT32 and left.dtype.itemsize == 1)):
             return product_as_reduction(left, self.streamed(op.operands[1], op.dtype), op.dtype)
         left, right = self.stored(left), self.stored(right)

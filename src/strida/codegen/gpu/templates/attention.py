@@ -18,16 +18,15 @@ from strida.codegen.point import Epilogue, Point, fold_lanes
 from strida.ir import guards
 from strida.ir.attention import Attention
 from strida.ir.dtypes import FLOAT32
-from strida.ir.sizes import ceil_div, expected, product
+from strida.ir.sizes import ceil_div, expected, product, round_up
 from strida.ir.tensor import IOTA, Tensor
 from strida.ir.term import Term
 from strida.passes.formula import Formula
 from strida.passes.schedule import Anchor, Group
+from strida.tuning import GPU_KEY_BLOCK, GPU_MOST_QUERY_TEAMS, GPU_QUERY_TEAM
 
 _LARGEST_HEAD = 128
 _MOST_SCORE_READS = 3
-_KEYS = 32  # in a block
-_TEAM, _MOST_TEAMS = 8, 16  # the threads that share a query, and how many such teams a group may have
 
 
 @dataclass(eq=False, repr=False)
@@ -111,48 +110,48 @@ class _Attention:
         assert group.anchor
         self.k = k
         self.query_tensor, self.key_tensor, self.value_tensor = group.anchor.operands[:3]
-        self.depth = -(-guards.static(self.key_tensor.shape[-1]) // LANES) * LANES
-        self.size = -(-guards.static(self.value_tensor.shape[-1]) // (_TEAM * LANES)) * (_TEAM * LANES)
+        self.depth = guards.static(round_up(self.key_tensor.shape[-1], LANES))
+        self.size = guards.static(round_up(self.value_tensor.shape[-1], GPU_QUERY_TEAM * LANES))
         self.pitch = max(self.depth, self.size) + LANES
-        teams = min(_MOST_TEAMS, k.target.threads // _TEAM)
+        teams = min(GPU_MOST_QUERY_TEAMS, k.target.threads // GPU_QUERY_TEAM)
         plenty = expected(product(group.anchor.shape[:-1])) >= 4 * teams * k.target.processors
         block = teams * (2 if plenty and self.pitch < 100 else 1)
-        self.head = Head(k, group, _TEAM * teams, block)
-        self.teams = Teams(k, _TEAM)
+        self.head = Head(k, group, GPU_QUERY_TEAM * teams, block)
+        self.teams = Teams(k, GPU_QUERY_TEAM)
         self.rows = [self.teams.team + first for first in range(0, block, teams)]
-        self.queries, self.weights = k.shared(F32, block * self.pitch), k.shared(F32, block * (_KEYS + LANES))
-        self.block = k.shared(F32, _KEYS * self.pitch)  # the keys, and then their values
+        self.queries, self.weights = k.shared(F32, block * self.pitch), k.shared(F32, block * (GPU_KEY_BLOCK + LANES))
+        self.block = k.shared(F32, GPU_KEY_BLOCK * self.pitch)  # the keys, and then their values
 
     def write(self) -> None:
         k, head, member = self.k, self.head, self.teams.member
         self.put(self.queries, list(self.fetch(self.query_tensor, head.top, head.block, self.depth)))
-        columns = [member * LANES + first for first in range(0, self.size, _TEAM * LANES)]
+        columns = [member * LANES + first for first in range(0, self.size, GPU_QUERY_TEAM * LANES)]
         sums = [[k.variable(0, F32.wide(LANES)) for _ in columns] for _ in self.rows]
         bests = [k.variable(-math.inf, F32) for _ in self.rows]
         totals = [k.variable(0, F32) for _ in self.rows]  # of this member's keys only
-        for first in k.range(0, k.size(head.keys), _KEYS):
-            values = list(self.fetch(self.value_tensor, first, _KEYS, self.size))
-            self.put(self.block, list(self.fetch(self.key_tensor, first, _KEYS, self.depth)))
+        for first in k.range(0, k.size(head.keys), GPU_KEY_BLOCK):
+            values = list(self.fetch(self.value_tensor, first, GPU_KEY_BLOCK, self.size))
+            self.put(self.block, list(self.fetch(self.key_tensor, first, GPU_KEY_BLOCK, self.depth)))
             k.barrier()
             for row, products, best, total, line in zip(self.rows, self.products(), bests, totals, sums, strict=True):
-                keys = [member + key for key in range(0, _KEYS, _TEAM)]
-                scores = [head.score(row, first + key, _KEYS, x) for key, x in zip(keys, products, strict=True)]
+                keys = [member + key for key in range(0, GPU_KEY_BLOCK, GPU_QUERY_TEAM)]
+                scores = [head.score(row, first + key, GPU_KEY_BLOCK, x) for key, x in zip(keys, products, strict=True)]
                 shift, factor = advance(k, best, self.teams.combine("max", functools.reduce(k.max, scores)))
                 for variable in (total, *line):
                     variable.store(variable.load() * factor)
                 for key, score in zip(keys, scores, strict=True):
                     weight = maths.exp_of_negative(score - shift)
                     total.store(total.load() + weight)
-                    (self.weights + (row * (_KEYS + LANES) + key)).store(weight)
+                    (self.weights + (row * (GPU_KEY_BLOCK + LANES) + key)).store(weight)
             k.barrier()
             self.put(self.block, values)
             k.barrier()
-            lefts = [self.weights + row * (_KEYS + LANES) for row in self.rows]
-            multiply(k, sums, lefts, [self.block + column for column in columns], _KEYS, self.pitch)
+            lefts = [self.weights + row * (GPU_KEY_BLOCK + LANES) for row in self.rows]
+            multiply(k, sums, lefts, [self.block + column for column in columns], GPU_KEY_BLOCK, self.pitch)
             k.barrier()
         for row, total, line in zip(self.rows, totals, sums, strict=True):
             vectors = [(column, variable.load()) for column, variable in zip(columns, line, strict=True)]
-            head.finish(row, self.teams.combine("add", total.load()), vectors, _TEAM * LANES)
+            head.finish(row, self.teams.combine("add", total.load()), vectors, GPU_QUERY_TEAM * LANES)
 
     def fetch(self, x: Tensor, first: Index, rows: int, length: int) -> Iterator[tuple[Index, Value]]:
         """This thread's vectors of a block of rows, and their places in a shared tile. Zeros lie beyond `x`."""
@@ -170,7 +169,7 @@ class _Attention:
     def products(self) -> list[list[Value]]:
         """Of this thread's queries with its keys."""
         k = self.k
-        keys = [self.block + (self.teams.member + key) * self.pitch for key in range(0, _KEYS, _TEAM)]
+        keys = [self.block + (self.teams.member + key) * self.pitch for key in range(0, GPU_KEY_BLOCK, GPU_QUERY_TEAM)]
         sums = [[k.variable(0, F32.wide(LANES)) for _ in keys] for _ in self.rows]
         for first in k.range(0, self.depth, LANES):
             rights = [(key + first).load(LANES) for key in keys]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from strida import tuning
 from strida.codegen.gpu.kernel import LANES, Kernel, divides, is_aligned
 from strida.codegen.kernel import elementwise
 from strida.codegen.kernel.ir import Type
@@ -16,9 +17,6 @@ from strida.ir.sizes import ceil_div
 from strida.ir.tensor import Iota
 from strida.passes.formula import Formula
 from strida.passes.schedule import Group
-
-_TILE = 32
-_SHORTEST_TILED = 8  # along both axes; below it most of a tile's threads would idle
 
 
 def elementwise_kernel(k: Kernel, group: Group) -> str:
@@ -56,30 +54,30 @@ def _crossing_axis(group: Group) -> int | None:
     """An axis along which the data is read, if none of it lies along the axis that is written."""
     shape = group.write.shape
     reads = [x for x in group.formula.reads if x.region.strides[-1] != 0 and not isinstance(x.buffer, Iota)]
-    if not may_reach(shape[-1], _SHORTEST_TILED) or any(x.region.strides[-1] in (1, -1) for x in reads):
+    if not may_reach(shape[-1], tuning.GPU_SHORTEST_TILED) or any(x.region.strides[-1] in (1, -1) for x in reads):
         return None
     axes = (axis for x in reads for axis, stride in enumerate(x.region.strides) if stride == 1)
-    return next((axis for axis in axes if may_reach(shape[axis], _SHORTEST_TILED)), None)
+    return next((axis for axis in axes if may_reach(shape[axis], tuning.GPU_SHORTEST_TILED)), None)
 
 
 def _through_tiles(k: Kernel, group: Group, across: int) -> None:
     """A group computes a square with its threads along `across`, and stores it with them along the last axis."""
-    shape, last = group.write.shape, group.write.rank - 1
-    counts = [ceil_div(size, _TILE) if axis in (across, last) else size for axis, size in enumerate(shape)]
+    shape, last, side = group.write.shape, group.write.rank - 1, tuning.GPU_TRANSPOSE_SIDE
+    counts = [ceil_div(size, side) if axis in (across, last) else size for axis, size in enumerate(shape)]
     indices = dict(enumerate(k.grid(k.target.threads, *counts)))
-    top, left = indices.pop(across) * _TILE, indices.pop(last) * _TILE
+    top, left = indices.pop(across) * side, indices.pop(last) * side
     k.await_inputs()
     corner = Point(k, group.formula, len(shape), group.write).moved(indices)
     stored = elementwise.stored_type(group.write.dtype)
     held = Type(stored.kind, max(stored.bits, 32))
-    pitch = _TILE + 1  # so that a column lies in all the banks of shared memory
-    tile, near = k.shared(held, _TILE * pitch), k.thread % _TILE
-    lines = [k.thread // _TILE + first for first in range(0, _TILE, k.threads // _TILE)]
+    pitch = side + 1  # so that a column lies in all the banks of shared memory
+    tile, near = k.shared(held, side * pitch), k.thread % side
+    lines = [k.thread // side + first for first in range(0, side, k.threads // side)]
     for line in lines:
-        at = {across: k.clamp(top + near, shape[across], _TILE), last: k.clamp(left + line, shape[last], _TILE)}
+        at = {across: k.clamp(top + near, shape[across], side), last: k.clamp(left + line, shape[last], side)}
         (tile + (line * pitch + near)).store(elementwise.to_stored(corner.moved(at).result()).cast(held))
     k.barrier()
     for line in lines:
-        with k.provided(k.bounds(top + line, shape[across], _TILE) + k.bounds(left + near, shape[last], _TILE)):
+        with k.provided(k.bounds(top + line, shape[across], side) + k.bounds(left + near, shape[last], side)):
             value = (tile + (near * pitch + line)).load().cast(stored)
             corner.moved({across: top + line, last: left + near}).store(value)

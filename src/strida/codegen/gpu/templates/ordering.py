@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from strida import tuning
 from strida.codegen.gpu.kernel import Kernel
 from strida.codegen.gpu.templates.teams import RowTeams, team_size
 from strida.codegen.kernel import elementwise
@@ -12,7 +13,6 @@ from strida.ir.sizes import ceil_div, product
 from strida.passes.schedule import Group
 
 LONGEST_SORT = 1 << 15  # the work grows with the square of a row's length
-_SHORT_SCAN = 64  # one thread takes this many elements sooner than a team could share them
 
 
 def scan(k: Kernel, group: Group) -> str:
@@ -20,7 +20,7 @@ def scan(k: Kernel, group: Group) -> str:
     op = group.anchor
     assert isinstance(op, Scan)
     source, (*outer, length) = op.operands[0], op.shape
-    teams = RowTeams(k, product(outer), team_size(k, product(outer), length // _SHORT_SCAN))
+    teams = RowTeams(k, product(outer), team_size(k, product(outer), length // tuning.GPU_SHORT_SCAN))
     k.await_inputs()
     row = k.address(source) + k.offset(k.unravel(teams.row, outer), source.region.strides[:-1])
     stretch = k.size(ceil_div(length, teams.size))

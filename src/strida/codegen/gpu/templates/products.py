@@ -54,7 +54,7 @@ class Share:
         return Windows(self.k, op.operands[0], op.window, op.rows, op.operands[2], op.dtype, self.indices)
 
 
-class Outlets:
+class TileEpilogue:
     """Where a thread's results go: a vector for each of its rows and each of its columns, counted within the tile."""
 
     def __init__(self, share: Share, rows: Sequence[Index], columns: Sequence[Index], lanes: int) -> None:

@@ -34,7 +34,7 @@ def read_row(k: Kernel, x: Tensor, row: Value, first: Index, lanes: int, step: i
     return k.where(inside, read(k, x, row + k.where(inside, first, 0) * k.size(stride), lanes, dtype), 0)
 
 
-class Place(NamedTuple):
+class ImageIndex(NamedTuple):
     """Half of a position in an image: that of a window, or that within a window."""
 
     offset: Index
@@ -67,24 +67,24 @@ class Windows:
         number = scalar_of(fill)
         self.fill = read(k, fill, k.address(fill), 1, dtype) if number is None else number
 
-    def row(self, row: Index) -> Place:
+    def row(self, row: Index) -> ImageIndex:
         k, indices = self.k, self.k.unravel(row, self.rows)
         if self.window:
             slides = zip(indices[1:], self.window.strides, self.window.before, strict=True)
             indices[1:] = [index * stride - k.size(before) for index, stride, before in slides]
-        return Place(k.offset(indices, self.strides[: len(indices)]), indices[1:], [])
+        return ImageIndex(k.offset(indices, self.strides[: len(indices)]), indices[1:], [])
 
-    def column(self, column: Index, step: int) -> Place:
+    def column(self, column: Index, step: int) -> ImageIndex:
         """Columns are visited in pieces of `step`, and those past the end read as padding."""
         *taps, channel = self.k.unravel(column, self.columns)
         return self.tap(taps, channel)._replace(conditions=self.k.bounds(column, self.depth, step))
 
-    def tap(self, taps: Sequence[Index], channel: Index) -> Place:
+    def tap(self, taps: Sequence[Index], channel: Index) -> ImageIndex:
         if self.window:
             taps = [tap * gap for tap, gap in zip(taps, self.window.dilations, strict=True)]
-        return Place(self.k.offset([*taps, channel], self.strides[-len(taps) - 1 :]), taps, [])
+        return ImageIndex(self.k.offset([*taps, channel], self.strides[-len(taps) - 1 :]), taps, [])
 
-    def locate(self, row: Place, column: Place) -> tuple[Value, list[Value]]:
+    def locate(self, row: ImageIndex, column: ImageIndex) -> tuple[Value, list[Value]]:
         """A place that is safe to read, and the conditions under which it is the one that was meant."""
         k, conditions = self.k, list(column.conditions)
         if self.window:
@@ -94,6 +94,6 @@ class Windows:
                     conditions.append(k.within(corner + tap, size))
         return self.start + k.where(conditions, row.offset + column.offset, 0), conditions
 
-    def read(self, row: Place, column: Place, lanes: int) -> Value:
+    def read(self, row: ImageIndex, column: ImageIndex, lanes: int) -> Value:
         place, conditions = self.locate(row, column)
         return self.k.where(conditions, read(self.k, self.x, place, lanes, self.dtype), self.fill)

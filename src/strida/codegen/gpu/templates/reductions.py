@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from strida import tuning
 from strida.codegen.gpu.kernel import Kernel
 from strida.codegen.gpu.templates.maps import lanes_for
 from strida.codegen.gpu.templates.teams import WARP, RowTeams, team_size
@@ -18,10 +19,6 @@ from strida.ir.estimates import ample
 from strida.ir.sizes import Size, ceil_div, expected, product
 from strida.ir.tensor import IOTA
 from strida.passes.schedule import Group
-
-_MOST_HELD = 8  # vectors of a row that a thread keeps in registers from pass to pass
-_MOST_UNROLLED_TERMS = 512
-_NEIGHBOURS = 8  # threads side by side across the rows, so that they use whole cache lines
 
 
 def reduction(k: Kernel, group: Group) -> str:
@@ -51,7 +48,8 @@ class _Reduction:
         self.counts, self.length = counts[outer:], product(counts[outer:])
         rows = product(counts[:outer])
         if by_column:
-            size = team_size(k, rows, self.length, most=k.target.threads // min(_NEIGHBOURS, _floor_power(rows)))
+            neighbours = min(tuning.GPU_NEIGHBOURS, _floor_power(rows))
+            size = team_size(k, rows, self.length, most=k.target.threads // neighbours)
         else:
             size = team_size(k, rows, self.length, least=WARP)
         self.teams = RowTeams(k, rows, size, interleaved=by_column)
@@ -61,7 +59,7 @@ class _Reduction:
         self.held: list[tuple[Point, list[Value]]] = []
         if isinstance(self.length, int):
             rounds = -(-self.length // size)
-            if rounds <= _MOST_HELD and rounds * len(group.formula.terms) <= _MOST_UNROLLED_TERMS:
+            if rounds <= tuning.GPU_MOST_HELD and rounds * len(group.formula.terms) <= tuning.GPU_MOST_UNROLLED_TERMS:
                 self.held = [self.piece(self.teams.member + size * turn, turn == rounds - 1) for turn in range(rounds)]
 
     def at(self, point: Point, first_axis: int, counts: list[Size], position: Index) -> Point:

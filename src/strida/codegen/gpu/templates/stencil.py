@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from strida import tuning
 from strida.codegen.gpu.kernel import LANES, Kernel, divides
 from strida.codegen.gpu.templates.reading import Windows, read
 from strida.codegen.kernel import elementwise
@@ -17,8 +18,6 @@ from strida.ir.build import identity_of
 from strida.ir.primitives import Combine, Window
 from strida.ir.sizes import product
 from strida.passes.schedule import Anchor, Group
-
-_MOST_UNROLLED = 25  # taps
 
 
 @dataclass(eq=False, repr=False)
@@ -51,7 +50,7 @@ def stencil(k: Kernel, group: Group) -> str:
 
 
 def _taps(k: Kernel, kernel: Sequence[int]) -> Iterator[Sequence[Index]]:
-    if math.prod(kernel) <= _MOST_UNROLLED:
+    if math.prod(kernel) <= tuning.GPU_UNROLLED_TAPS:
         yield from np.ndindex(*kernel)
         return
     for first in k.range(0, kernel[0]):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+from strida import tuning
 from strida.codegen.gpu.kernel import Kernel, power_of_two
 from strida.codegen.kernel import elementwise
 from strida.codegen.kernel.ir import U32, Index, Type, Value
@@ -12,16 +13,13 @@ from strida.ir.estimates import ample
 from strida.ir.sizes import Size, ceil_div, expected
 
 WARP = 32
-_THREADS_TO_FILL = 1024  # for each processor
-_FAN_IN = 16  # values that one thread combines in one round
-_WORTH_A_THREAD = 4  # elements or vectors
 
 
 def team_size(k: Kernel, rows: Size, length: Size, least: int = 1, most: int = 1 << 30) -> int:
     """Enough threads to fill the device, while each still has something to do. An open row may be long."""
-    filling = power_of_two(k.target.processors * _THREADS_TO_FILL // expected(rows))
-    longest = ample(length, k.target.threads * _WORTH_A_THREAD)
-    useful = power_of_two(longest // _WORTH_A_THREAD)
+    filling = power_of_two(k.target.processors * tuning.GPU_THREADS_TO_FILL // expected(rows))
+    longest = ample(length, k.target.threads * tuning.GPU_WORTH_A_THREAD)
+    useful = power_of_two(longest // tuning.GPU_WORTH_A_THREAD)
     return min(max(min(filling, useful), min(least, power_of_two(longest))), most, k.target.threads)
 
 
@@ -45,7 +43,7 @@ class Teams:
             if shuffles and span * self.spacing < WARP:
                 x, span = elementwise.combine(op, x, _shuffle(k, x, span * self.spacing)), span * 2
                 continue
-            count = min(self.size // span, _FAN_IN)
+            count = min(self.size // span, tuning.GPU_FAN_IN)
             first = self.member // (span * count) * (span * count)
             parts = self.exchange(x, [first + span * number for number in range(count)])
             x, span = functools.reduce(functools.partial(elementwise.combine, op), parts), span * count

@@ -6,6 +6,7 @@ import functools
 import math
 from dataclasses import dataclass
 
+from strida import tuning
 from strida.codegen.gpu.kernel import Kernel
 from strida.codegen.gpu.templates.attention import BlockAttention, Head, advance
 from strida.codegen.gpu.templates.teams import WARP, Teams
@@ -18,7 +19,6 @@ from strida.ir.tensor import Tensor
 from strida.passes.schedule import Group
 
 HEAD_STEP = 16  # both sizes of a head are multiples of it
-_WARPS = 4
 
 
 @dataclass(eq=False, repr=False)
@@ -33,12 +33,14 @@ def tensor_attention(k: Kernel, group: Group) -> str:
 
 class _TensorAttention:
     def __init__(self, k: Kernel, group: Group) -> None:
-        self.k, self.head = k, Head(k, group, _WARPS * WARP, _WARPS * 16)
+        self.k, self.head = k, Head(k, group, tuning.GPU_ATTENTION_WARPS * WARP, tuning.GPU_ATTENTION_WARPS * 16)
         self.query_tensor, self.key_tensor, self.value_tensor = self.head.op.operands[:3]
         self.half = self.key_tensor.dtype
         self.depth, self.size = guards.static(self.key_tensor.shape[-1]), guards.static(self.value_tensor.shape[-1])
-        self.block = 128 if max(self.depth, self.size) <= 32 and may_reach(self.head.keys, 65) else 64  # keys
-        self.warp, self.lane = k.unravel(k.thread, (_WARPS, WARP))
+        self.block = tuning.GPU_TENSOR_KEY_BLOCK
+        if max(self.depth, self.size) <= tuning.GPU_SMALL_HEAD and may_reach(self.head.keys, self.block + 1):
+            self.block *= 2
+        self.warp, self.lane = k.unravel(k.thread, (tuning.GPU_ATTENTION_WARPS, WARP))
         self.teams = Teams(k, 4)  # the threads that hold one row of a fragment
 
     def write(self) -> None:

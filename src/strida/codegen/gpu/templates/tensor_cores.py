@@ -10,8 +10,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from strida import tuning
 from strida.codegen.gpu.kernel import Kernel
-from strida.codegen.gpu.templates.products import Outlets, Product, Share
+from strida.codegen.gpu.templates.products import Product, Share, TileEpilogue
 from strida.codegen.gpu.templates.teams import WARP
 from strida.codegen.gpu.templates.tiles import spread
 from strida.codegen.kernel.ir import F32, U16, U32, Index, Value
@@ -20,8 +21,6 @@ from strida.ir.estimates import may_reach
 from strida.passes.schedule import Group
 
 CHUNK = 8  # halves that one copy moves
-_FEW_WEIGHTS = 1 << 15  # every group reads the same ones, which would crowd a few slices of L2
-_FEW_SUMS = 32  # for each thread; they leave registers free to hold the epilogue's operands early
 
 
 @dataclass(eq=False, repr=False)
@@ -97,9 +96,9 @@ class _TensorProduct:
             k.ptx_effect("cp.async.commit_group;")
         rows = [self.warp_top + self.lane // 4 + row for row in range(0, tile.worker_rows, 8)]
         columns = [self.warp_left + self.lane % 4 * 8 + column for column in range(0, tile.worker_columns, 32)]
-        few = tile.worker_rows * tile.worker_columns <= _FEW_SUMS * WARP
-        if outlets := Outlets(self.share, rows, columns, 8) if few else None:
-            outlets.preload()
+        few = tile.worker_rows * tile.worker_columns <= tuning.GPU_FEW_SUMS * WARP
+        if epilogue := TileEpilogue(self.share, rows, columns, 8) if few else None:
+            epilogue.preload()
         blocks = range(tile.worker_columns // 8)
         sums = [[k.variable(0, F32.wide(4)) for _ in blocks] for _ in range(tile.worker_rows // 16)]
         for index in k.range(0, self.steps):
@@ -117,7 +116,7 @@ class _TensorProduct:
             for lower in (0, 2)
             for first in blocks[::4]
         ]
-        (outlets or Outlets(self.share, rows, columns, 8)).finish(vectors)
+        (epilogue or TileEpilogue(self.share, rows, columns, 8)).finish(vectors)
 
     def depth(self, step: Index) -> Index:
         return self.share.first_depth + step * self.tile.depth + self.column
@@ -132,7 +131,7 @@ class _TensorProduct:
         k, tile, depth = self.k, self.tile, self.depth(step)
         inside = k.bounds(depth, self.windows.depth, self.share.depth_step)
         stage = self.right + step % self.stages * (tile.columns * tile.depth)
-        small = not may_reach(self.share.right.size, _FEW_WEIGHTS + 1)
+        small = not may_reach(self.share.right.size, tuning.GPU_FEW_WEIGHTS + 1)
         for row, line in self.lines:
             copy_chunk(
                 k, stage + swizzled(k, row, self.column, tile.depth), line + k.where(inside, depth, 0), inside, small

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from strida.codegen.gpu.kernel import LANES, Kernel, divides
-from strida.codegen.gpu.templates.products import Outlets, Product, Share
+from strida.codegen.gpu.templates.products import Product, Share, TileEpilogue
 from strida.codegen.gpu.templates.reading import read_row
 from strida.codegen.kernel import elementwise
 from strida.codegen.kernel.ir import Index, Value
@@ -80,7 +80,7 @@ class _TiledProduct:
             lefts, rights = [self.left + row * self.pitch for row in rows], [self.right + column for column in columns]
             multiply(k, sums, lefts, rights, tile.depth, tile.columns)
             k.barrier()
-        Outlets(self.share, rows, columns, LANES).finish([total.load() for line in sums for total in line])
+        TileEpilogue(self.share, rows, columns, LANES).finish([total.load() for line in sums for total in line])
 
     def fetch(self, step: Index) -> list[Value]:
         """This thread's vectors of the two tiles."""

@@ -13,8 +13,6 @@ from strida.codegen.gpu.target import Target
 from strida.ir.estimates import ample
 from strida.ir.sizes import Shape, Size, expected, product
 
-_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
-
 
 class Tile(NamedTuple):
     """A group's share of the result, and the share of each of its workers: a thread, or for tensor cores a warp."""
@@ -49,76 +47,45 @@ class Problem(NamedTuple):
         return math.ceil(self.depth / (tile.depth * tile.splits))
 
 
-class Template(NamedTuple):
-    """Its tiles, and what a processor spends in microseconds.
-
-    The costs are a least-squares fit to 1,300 timings of common layers on an H100. On those layers, the tile that they
-    choose is on average within 7% of the best one that was timed.
-    """
-
+class TileFamily(NamedTuple):
     tiles: tuple[Tile, ...]
     threads_per_worker: int
-    fetch: float  # for each element of the operands
-    multiply: float  # for each product
-    store: float  # for each result
-    start: float  # that a group waits once
-    step: float  # and in each step
-    serial_fetch: float  # and for each element that one of its workers fetches
+    costs: tuning.ProductCosts
 
 
-_PLAIN = Template(
-    (
-        Tile(16, 32, 32, 1, 4),
-        Tile(32, 32, 16, 4, 4),
-        Tile(32, 64, 16, 4, 4),
-        Tile(64, 32, 32, 4, 4),
-        Tile(64, 64, 16, 8, 4),
-    ),
-    threads_per_worker=1, fetch=1.5e-4, multiply=4.1e-6, store=0, start=1.6, step=0.34, serial_fetch=0,
-)  # fmt: skip
-_TENSOR_CORES = Template(
-    (
-        Tile(16, 32, 128, 16, 32, 4),
-        Tile(32, 64, 64, 16, 32, 6),
-        Tile(64, 32, 64, 16, 32, 6),
-        Tile(64, 64, 64, 32, 32, 4),
-        Tile(128, 32, 32, 32, 32, 4),
-        Tile(128, 64, 64, 32, 32, 3),
-        Tile(128, 128, 64, 64, 32, 3),
-    ),
-    threads_per_worker=32, fetch=2.6e-5, multiply=2.9e-7, store=1.3e-4, start=1.0, step=0.17, serial_fetch=3.4e-5,
-)  # fmt: skip
-_PARTIAL_SUM = 4e-4  # for each result of each split
-_LAUNCH, _OVERLAPPED_LAUNCH = 5.0, 1.0
+PLAIN = TileFamily(tuple(Tile(*each) for each in tuning.GPU_PLAIN_TILES), 1, tuning.GPU_PLAIN_COSTS)
+TENSOR_CORES = TileFamily(tuple(Tile(*each) for each in tuning.GPU_TENSOR_TILES), 32, tuning.GPU_TENSOR_COSTS)
 _REGISTERS = 1 << 16  # of a processor
 
 
 def candidates(target: Target, problem: Problem, tensor_cores: bool, itemsize: int) -> Iterator[Tile]:
-    template = _TENSOR_CORES if tensor_cores else _PLAIN
-    for tile in template.tiles:
-        threads = tile.workers * template.threads_per_worker
+    family = TENSOR_CORES if tensor_cores else PLAIN
+    for tile in family.tiles:
+        threads = tile.workers * family.threads_per_worker
         if _shared_bytes(tile, tile.stages, itemsize) <= target.shared_bytes and threads <= target.threads:
-            yield from (tile._replace(splits=n) for n in _SPLITS if n == 1 or problem.depth >= 2 * n * tile.depth)
+            splits = (n for n in tuning.GPU_DEPTH_SPLITS if n == 1 or problem.depth >= 2 * n * tile.depth)
+            yield from (tile._replace(splits=n) for n in splits)
 
 
-def microseconds(target: Target, problem: Problem, tile: Tile, template: Template, itemsize: int) -> float:
+def microseconds(target: Target, problem: Problem, tile: Tile, family: TileFamily, itemsize: int) -> float:
     """Whichever is longer dominates: a processor's work, or the waits of the groups that it cannot overlap."""
+    costs = family.costs
     turns, steps = math.ceil(problem.groups(tile) / target.processors), problem.steps(tile)
     edge, area = (tile.rows + tile.columns) * tile.depth, tile.rows * tile.columns
-    work = steps * (template.fetch * edge + template.multiply * area * tile.depth) + template.store * area
-    waits = template.start + steps * (template.step + template.serial_fetch * edge / tile.workers)
-    registers = 1.3 * area + 50 * tile.workers * template.threads_per_worker
+    work = steps * (costs.fetch * edge + costs.multiply * area * tile.depth) + costs.store * area
+    waits = costs.start + steps * (costs.step + costs.serial_fetch * edge / tile.workers)
+    registers = 1.3 * area + 50 * tile.workers * family.threads_per_worker
     by_memory = max(target.shared_bytes, 96 << 10) // _shared_bytes(tile, min(tile.stages, steps), itemsize)
     together = max(min(by_memory, _REGISTERS // registers), 1)
-    sums = _PARTIAL_SUM * problem.batch * problem.rows * problem.columns * tile.splits / target.processors
-    launch = _OVERLAPPED_LAUNCH if target.overlaps_kernels else _LAUNCH
+    sums = costs.partial_sum * problem.results * tile.splits / target.processors
+    launch = tuning.GPU_OVERLAPPED_LAUNCH if target.overlaps_kernels else tuning.GPU_LAUNCH
     return math.hypot(turns * work, math.ceil(turns / together) * waits) + (launch + sums) * (tile.splits > 1)
 
 
 def choose(target: Target, problem: Problem, tensor_cores: bool, itemsize: int) -> Tile:
-    template = _TENSOR_CORES if tensor_cores else _PLAIN
+    family = TENSOR_CORES if tensor_cores else PLAIN
     tiles = candidates(target, problem, tensor_cores, itemsize)
-    return min(tiles, key=lambda tile: microseconds(target, problem, tile, template, itemsize))
+    return min(tiles, key=lambda tile: microseconds(target, problem, tile, family, itemsize))
 
 
 def choose_all(
@@ -157,9 +124,9 @@ def _best_spans(
     target: Target, problems: tuple[Problem, ...], most: int, tensor_cores: bool, itemsize: int
 ) -> list[tuple[range, Tile]]:
     """Divides the problems, which grow, among at most `most` tiles, so that each is close to its own best time."""
-    template = _TENSOR_CORES if tensor_cores else _PLAIN
+    family = TENSOR_CORES if tensor_cores else PLAIN
     tiles = candidates(target, problems[-1], tensor_cores, itemsize)
-    times = {tile: [microseconds(target, each, tile, template, itemsize) for each in problems] for tile in tiles}
+    times = {tile: [microseconds(target, each, tile, family, itemsize) for each in problems] for tile in tiles}
     bests = zip(tuning.GPU_SCALES.values(), zip(*times.values(), strict=True), strict=True)
     weights = [weight / min(column) for weight, column in bests]
 
