@@ -34,8 +34,9 @@ def recognise(results: Sequence[Tensor], fits: Callable[[Attention], bool] = lam
     """`fits` says whether the back end has a kernel for it."""
 
     def rule(buffer: Buffer) -> Tensor | None:
-        op = _attention(buffer)
-        return op and next((form.tensor for form in (_with_masks_computed(op), op) if fits(form)), None)
+        if (op := _attention(buffer)) is None:
+            return None
+        return next((form.tensor for form in (_with_masks_computed(op), op) if fits(form)), None)
 
     return rewrite(results, rule)
 
