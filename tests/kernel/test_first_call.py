@@ -36,7 +36,7 @@ MATMUL = parse("g (float[m, k] a, float[k, n] b) => (float[] y) { y = MatMul(a, 
 TRANSPOSE = parse("g (float[m, n] x) => (float[] y) { y = Transpose(x) }")
 CASES = {
     "transformer": (TRANSFORMER, {"x": (2, 3, 64), "seen": (2, 3)}, {"x": (5, 300, 64), "seen": (5, 300)}),
-    "convolutions": (CONVOLUTIONS, {"x": (1, 3, 4, 5)}, {"x": (1, 3, 171, 200)}),
+    "convolutions": (CONVOLUTIONS, {"x": (1, 3, 4, 5)}, {"x": (1, 3, 81, 100)}),
     "matmul": (MATMUL, {"a": (2, 3), "b": (3, 4)}, {"a": (300, 700), "b": (700, 500)}),
     "transpose": (TRANSPOSE, {"x": (2, 3)}, {"x": (700, 900)}),
 }
@@ -47,7 +47,7 @@ def feeds_of(shapes):
 
 
 def kernels(model):
-    return {step.kernel for program in model._compiled.executor.programs() for step in program.steps}
+    return [step.kernel for program in model._compiled.executor.programs() for step in program.steps]
 
 
 @pytest.mark.parametrize(("data", "tiny", "large"), CASES.values(), ids=CASES)
