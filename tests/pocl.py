@@ -4,7 +4,7 @@ import functools
 import re
 from pathlib import Path
 
-from strida.codegen.gpu.kernel import DIALECTS
+from strida.codegen.kernel.languages import DIALECTS
 
 _HEADER = Path("/usr/share/pocl/include/opencl-c.h")
 _USED = re.compile(r"\b(get_\w+_id|barrier|atomic_cmpxchg|v(load|store)_half(_rte)?|[a-z][a-z0-9]*)\([^()]*\);$")

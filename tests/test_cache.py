@@ -7,8 +7,8 @@ import onnx
 import pytest
 
 import strida
-from strida.formats.files import ModelFile
 from strida.runtime import cache
+from strida.runtime.model import session_of
 from tests.support import assert_same, parse, random
 
 X = random(5, 32)
@@ -30,7 +30,7 @@ def save(path, seed=0, **options):
 
 def from_cache(model):
     """Whether the model has run without reading its graph."""
-    return isinstance(model._compiled._source, ModelFile)
+    return not session_of(model).compiled.is_read
 
 
 def start_process(path):

@@ -119,4 +119,4 @@ def test_a_weight_that_a_loop_only_hands_on_is_still_a_constant(inner, trips):
     y, same = model(x)
     assert_same(y, x @ np.linalg.matrix_power(w, trips))
     assert_same(same, w)
-    assert any(step.kernel.startswith("gemm") for p in model._compiled.executor.programs() for step in p.steps)
+    assert any(step.kernel.startswith("gemm") for p in model._compiled.programs() for step in p.steps)

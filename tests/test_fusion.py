@@ -16,7 +16,7 @@ def compiled(y, **feeds):
     """The model, once it has given the right answer, and its steps."""
     model = strida.build({"y": y}, threads=1)
     assert_same(model(**feeds), onnxruntime_answers(model.to_bytes(), feeds)[0], 1e-3, 1e-4)
-    (program,) = model._compiled.executor.programs()
+    (program,) = model._compiled.programs()
     return model, program.steps
 
 

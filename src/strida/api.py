@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, TypedDict, Unpack
 
 from strida.errors import InputError
 from strida.formats.files import ModelFile
-from strida.ir.graph import Graph, Node
+from strida.ir.graph import Graph
 from strida.limits import PHYSICAL_MEMORY
 from strida.runtime.compiled import Compiled, EntryPoint
-from strida.runtime.devices import GPUS, Runtime
+from strida.runtime.devices import GPUS, Runtime, backend_for
 from strida.runtime.inputs import Shapes, checked_shapes, nearest
 from strida.runtime.model import Model
+from strida.runtime.session import Session
 
 if TYPE_CHECKING:
     from strida.expr.expression import Expr, Operand
@@ -77,20 +78,22 @@ def model_of(
     pins = options.get("placement") or {}
     if not isinstance(pins, Mapping) or not all(device in ("cpu", *GPUS) for device in pins.values()):
         raise InputError(f"placement must map nodes or operators to one of cpu, {', '.join(GPUS)}; got {pins!r}")
-    backend = runtime._backend(options.get("precision", "fp32"), pins)
+    backend = backend_for(runtime, options.get("precision", "fp32"), pins.values())
     outputs = None if outputs is None else (outputs,) if isinstance(outputs, str) else tuple(outputs)
-    compiled = Compiled(source, backend, EntryPoint(signature, outputs, shapes))
+    compiled = Compiled(source, backend, EntryPoint(signature, outputs, shapes), pins)
     if pins:
         _check_pins(pins, compiled.graph)
     # What was left to this machine, such as the number of threads, is left to the one that unpickles the model.
     portable = options | Options(runtime=None, outputs=None)
     if options.get("runtime"):
         portable |= Options(device=runtime.device, threads=runtime.threads)
-    return Model(compiled, PHYSICAL_MEMORY if limit is None else limit, functools.partial(model_of, options=portable))
+    return Model(
+        Session(compiled, PHYSICAL_MEMORY if limit is None else limit), functools.partial(model_of, options=portable)
+    )
 
 
 def _check_pins(pins: Mapping[str, str], graph: Graph) -> None:
-    names = {name for part in graph.walk() for node in part.nodes for name in Node.parts_of_label(node.label)}
+    names = {name for part in graph.walk() for node in part.nodes for name in (node.op, node.known_as)}
     for name in pins:
         if name not in names:
             raise InputError(f"placement names {name!r}, which is no node or operator in use{nearest(name, names)}")

@@ -33,6 +33,6 @@ def how_to_install(extra: str) -> str:
     return f'in a clone of Strida, run pip install ".[{extra}]"'
 
 
-def index_error(origin: str) -> InputError:
+def index_error(origin: str, index: object, size: object) -> InputError:
     """Every device reports a bad index in the same words."""
-    return InputError(f"{origin}: an index is out of range")
+    return InputError(f"{origin}: the index {index} is out of range for a size of {size}")

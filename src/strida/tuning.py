@@ -145,3 +145,36 @@ GPU_PLAIN_COSTS = ProductCosts(1.5e-4, 4.1e-6, 0, 1.6, 0.34, 0, 4e-4)
 GPU_TENSOR_COSTS = ProductCosts(2.6e-5, 2.9e-7, 1.3e-4, 1.0, 0.17, 3.4e-5, 4e-4)
 GPU_LAUNCH = 5.0  # microseconds for the kernel that adds up the splits
 GPU_OVERLAPPED_LAUNCH = 1.0  # if it can start while the product ends
+
+# Constant folding. A constant that exceeds both of these is computed in each run, where fusion may never store it.
+MOST_CONSTANT_GROWTH = 256  # times the weights that it comes from; unpacking 2-bit codes into float64 takes 32
+LARGEST_GENERATED_CONSTANT = 32 << 20  # bytes
+
+# Working memory.
+MOST_SLOT_WASTE = 16  # a buffer does not take a free slot that is more than so many times its size
+LEAST_RELEASED_BYTES = 32 << 20  # less than this is not worth giving back
+RUNS_BEFORE_RELEASE = 2  # in a row, that need under a quarter of it; this doubles each time that it was needed again
+MOST_RUNS_BEFORE_RELEASE = 256
+
+# The interpreter. Work is counted roughly in floating-point operations, or about a twentieth of a nanosecond.
+WORK_PER_ELEMENT = 4  # of loading or storing one
+GPU_WORK_PER_BYTE = 16
+WORTH_SHARING = 150_000  # a kernel with less stays on one thread
+PART_WORK = 400_000  # of a kernel, that a thread claims at once
+WINDOW_WORK = 400_000_000  # that each thread does between chances to pause
+WORK_BETWEEN_CLOCKS = 5_000_000
+WORK_PER_INSTRUCTION = 200
+PATIENCE = 15_000_000  # nanoseconds between the pauses in which a run can be stopped
+SPINS = 256  # before a waiting thread offers its core to others
+IDLE_NANOSECONDS = 1_000_000  # before a worker goes to sleep
+REPEATS_BEFORE_A_GRAPH = 2  # capturing a CUDA graph costs several plain runs, and most new sizes do not come back
+MOST_RECORDED_BYTES = 1 << 20  # of the commands that one program keeps graphs or bind groups for
+
+# Strips of convolutions on the CPU.
+STRIP_BYTES = 512 << 10  # of the largest tensor; smaller strips cost more in launches than they save
+STRIP_FEW_OPERATIONS = 160  # for each element; a tensor that takes more to make is not held up by memory
+MOST_STRIPS = 16
+MOST_STRIP_WASTE = 0.12  # the share of a chain's work that may be repeated where strips overlap
+
+# Updates on a GPU.
+FEW_RIVAL_UPDATES = 1024  # that may collide; each thread looks through them all

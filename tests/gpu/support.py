@@ -1,13 +1,14 @@
-from contextlib import suppress
-from unittest import mock
-
 import numpy as np
 
 import strida
-from strida.codegen.gpu.pipeline import Draft
+from strida.codegen.cpu.pipeline import CpuPipeline
+from strida.codegen.cpu.target import native_target
+from strida.codegen.driver import generate
+from strida.codegen.gpu.pipeline import GpuPipeline
 from strida.codegen.gpu.target import Target
 from strida.ir.dtypes import named
-from strida.runtime.reference import ReferenceBackend
+from strida.runtime.model import session_of
+from strida.runtime.run import CancellationToken, Run
 from tests.support import assert_same, onnxruntime_answers
 
 # Relative to the largest value, as long sums cancel. For halves it is four times their unit of rounding.
@@ -16,7 +17,7 @@ H100 = Target("cuda", 132, 99 << 10, 10**12, capability=90)
 
 
 def steps(model):
-    return [step for program in model._compiled.executor.programs() for step in program.steps]
+    return [step for program in model._compiled.programs() for step in program.steps]
 
 
 def kinds(model):
@@ -34,15 +35,14 @@ def agree(gpu, data, *calls, precision="fp32", **options):
     return model
 
 
+def calls_for(target, data, feeds, half=None):
+    """The GPU's groups and their calls in the model's first plan, for a GPU that need not be there."""
+    executor = session_of(strida.load(data)).compiled.executor
+    values = {name: np.asarray(x) for name, x in feeds.items()}
+    with executor.planner(values).lowering(0, Run(CancellationToken(), 0), cautious=False) as (_, lowered):
+        pipelines = CpuPipeline(native_target()), GpuPipeline(target, half and named(half))
+        return {group: call for group, call in generate(lowered, pipelines, home=1).calls.items() if group.device}
+
+
 def kernels_for(target, data, feeds, half=None):
-    """The name and the group of each kernel in the model's first plan, for a GPU that need not be there."""
-    found = []
-
-    def generate_only(backend, inputs, outputs, run):
-        calls = Draft(outputs, target, half and named(half), run.poll).calls
-        found.extend((call.shader.name, group) for group, call in calls.items())
-        raise strida.Stopped
-
-    with mock.patch.object(ReferenceBackend, "compile", generate_only), suppress(strida.Stopped):
-        strida.load(data, device="reference").run(feeds)
-    return found
+    return [(call.source.name, group) for group, call in calls_for(target, data, feeds, half).items()]

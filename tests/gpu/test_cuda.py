@@ -1,6 +1,6 @@
 """CUDA's kernels compile without a GPU. With one, tensors stay in its memory and a plan is one graph."""
 
-from contextlib import suppress
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -8,11 +8,9 @@ import pytest
 
 import strida
 from strida import expr as E
-from strida.codegen.gpu.pipeline import Draft
-from strida.codegen.gpu.target import Target
 from strida.ir.dtypes import named
 from strida.runtime.devices import open_gpu
-from strida.runtime.reference import ReferenceBackend
+from tests.gpu.support import H100, calls_for
 from tests.properties.graphs import FAMILIES, draw
 from tests.support import assert_same, parse, random
 
@@ -36,15 +34,8 @@ NETWORK = parse(
 def compiled_kinds(data, feeds, capability, half):
     """Compiles the model's first plan for a GPU that need not be there."""
     nvrtc = pytest.importorskip("strida.devices.nvrtc")
-    target, shaders = Target("cuda", 132, 99 << 10, 10**12, capability=capability), {}
-
-    def compile_only(backend, inputs, outputs, run):
-        calls = Draft(outputs, target, half and named(half), run.poll).calls.values()
-        shaders.update({call.shader.name: call.shader.text for call in calls})
-        raise strida.Stopped
-
-    with mock.patch.object(ReferenceBackend, "compile", compile_only), suppress(strida.Stopped):
-        strida.load(data, device="reference").run(feeds)
+    calls = calls_for(replace(H100, capability=capability), data, feeds, half).values()
+    shaders = {call.source.name: call.source.text for call in calls}
     binary = nvrtc.compile_kernels("".join(shaders.values()), capability)
     assert all(name.encode() in binary for name in shaders)
     return {name.rsplit("_", 1)[0] for name in shaders}
@@ -62,7 +53,7 @@ def test_every_template_compiles(capability, half):
         "pool",
         "scan",
         "sort",
-        "scatter",
+        "update",
     } <= kinds
 
 
@@ -70,9 +61,9 @@ def test_every_template_compiles(capability, half):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_graphs_compile(family, seed):
     sketch, outputs = draw(family, seed)
-    compiled_kinds(
-        sketch.model(outputs), {x.name: x.values[0] for x in sketch.inputs}, 90, "float16" if seed % 2 else None
-    )
+    feeds = {x.name: x.values[0] for x in sketch.inputs}
+    kinds = compiled_kinds(sketch.model(outputs), feeds, 90, "float16" if seed % 2 else None)
+    assert bool(kinds) == any(x.values[0].size for x in outputs)
 
 
 def test_a_gpu_or_driver_that_is_too_old_is_refused_when_it_is_opened():
@@ -101,11 +92,11 @@ def test_a_plan_is_replayed_as_one_graph(cuda):
     from cuda.bindings import driver
 
     model, feeds = strida.load(NETWORK, device="cuda"), {"x": random(2, 3, 16, 16), "picks": [1, 2]}
-    want = [model.run(feeds) for _ in range(2)][0]  # noqa: RUF015
+    want = [model.run(feeds) for _ in range(3)][0]  # noqa: RUF015
     with mock.patch.object(cuda, "call", wraps=cuda.call) as call:
         got = model.run(feeds)
     functions = [each.args[0] for each in call.call_args_list]
-    assert (functions.count(driver.cuGraphLaunch), functions.count(driver.cuLaunchKernelEx)) == (1, 0)
+    assert (functions.count(driver.cuGraphLaunch), functions.count(cuda.launch)) == (1, 0)
     for name in want:
         assert_same(got[name], want[name], 0, 0)
 

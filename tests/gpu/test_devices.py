@@ -15,7 +15,7 @@ import pytest
 
 import strida
 from strida import expr as E
-from strida.devices.device import OutOfMemory
+from strida.devices.gpu import OutOfMemory
 from strida.runtime import devices
 from tests.gpu.support import agree, steps
 from tests.support import assert_same, parse, random, single

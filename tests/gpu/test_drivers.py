@@ -12,7 +12,7 @@ import pytest
 
 import strida
 from strida import expr as E
-from strida.devices.device import TooManyThreads
+from strida.devices.gpu import TooManyThreads
 from tests.gpu.support import agree, kinds, steps
 from tests.support import assert_same, parse, random, single
 
@@ -101,7 +101,7 @@ _TEMPLATES = {
     "transpose": lambda: single("Transpose", random(45, 71)),
     "scan": lambda: single("CumSum", random(2, 40_003), np.int64(1), constants=[1]),
     "sort": lambda: single("TopK", random(2, 700), np.array([30]), constants=[1], outputs=2),
-    "scatter": lambda: single("ScatterElements", random(9), np.arange(999) % 7, random(999), reduction="add"),
+    "update": lambda: single("ScatterElements", random(9), np.arange(999) % 7, random(999), reduction="add"),
 }
 
 
@@ -119,7 +119,7 @@ def test_a_cached_binary_that_the_driver_refuses_is_replaced(gpu):
     only(gpu, "opencl")
     binaries = mock.Mock(**{"get.return_value": b"from another driver" * 9})
     model, x = scaling(gpu, 4.75), random(9)
-    model._compiled.backend.backends[gpu.name].binaries = binaries
+    model._compiled.backend.binaries[gpu] = binaries
     assert_same(model(x), 4.75 * x)
     assert binaries.put.called
 

@@ -108,9 +108,9 @@ def test_fp16_halves_the_weights_and_what_lies_between_layers(gpu):
         b=random(512, 16),
     )
     models = [agree(gpu, data, {"x": random(256, 16)}, precision=precision) for precision in PRECISIONS]
-    wide, narrow = ([block.size for block in next(m._compiled.executor.programs()).constants.values()] for m in models)
+    wide, narrow = ([block.size for block in next(m._compiled.programs()).constants.values()] for m in models)
     assert sum(narrow) * 2 == sum(wide)
-    wide, narrow = (next(m._compiled.executor.programs()).sizes[0] for m in models)
+    wide, narrow = (next(m._compiled.programs()).sizes[0] for m in models)
     assert narrow * 2 == wide == 256 * 512 * 4
 
 
@@ -209,7 +209,7 @@ def test_quantised_weights_stay_compressed(gpu, rows):
         codes=codes,
         s=random(8, 192),
     )
-    (program,) = agree(gpu, data, {"x": random(rows, 256)})._compiled.executor.programs()
+    (program,) = agree(gpu, data, {"x": random(rows, 256)})._compiled.programs()
     assert sum(block.size for block in program.constants.values()) < 1.3 * codes.size
 
 

@@ -79,7 +79,7 @@ def agree(data, *calls, tolerance=2e-5):
     for feeds in calls:
         for got, want in zip(model.run(feeds).values(), onnxruntime_answers(data, feeds), strict=True):
             assert_same(got, want, 0, tolerance * np.abs(want).max())
-    return {step.kernel.rsplit("_", 1)[0] for program in model._compiled.executor.programs() for step in program.steps}
+    return {step.kernel.rsplit("_", 1)[0] for program in model._compiled.programs() for step in program.steps}
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def feeds_of(shapes):
 
 
 def kernels(model):
-    return [step.kernel for program in model._compiled.executor.programs() for step in program.steps]
+    return [step.kernel for program in model._compiled.programs() for step in program.steps]
 
 
 @pytest.mark.parametrize(("data", "tiny", "large"), CASES.values(), ids=CASES)

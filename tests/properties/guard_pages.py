@@ -8,7 +8,9 @@ from unittest import mock
 
 import numpy as np
 
-from strida.runtime import program
+from strida.devices.cpu import Cpu
+from strida.devices.memory import Block
+from strida.runtime import execution, program, workspace
 
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -38,29 +40,26 @@ class _GuardedNumpy:
         return getattr(np, name)
 
 
-def _exact_arena(asked):
-    """Without the third that is asked for as room to spare."""
-    array = guarded([(2 * asked + 2) // 3])
-    return program.Memory(array, array.ctypes.data, array.size)
+def _guarded_block(cpu, size):
+    array = guarded([size])
+    return Block(array.ctypes.data, size, array)
 
 
 @contextmanager
 def guard_pages():
-    """Each launch on the CPU gets guarded inputs and outputs, and a new guarded arena."""
-    bind = program.CpuProgram.bind
+    """Each launch on the CPU gets guarded inputs and outputs, and new guarded slots with no room to spare."""
+    launch = program.Binding.__call__
 
-    def guarded_bind(self, values):
-        launch = bind(self, values)
-
-        def guarded_launch(arrays, run):
-            self.machine.arenas.clear()
-            return launch([_guarded_copy(array) for array in arrays], run)
-
-        return guarded_launch
+    def guarded_launch(self, arrays, run, destinations):
+        self.program.workspaces.idle.clear()
+        arrays = [_guarded_copy(x) if isinstance(x, np.ndarray) else x for x in arrays]
+        return launch(self, arrays, run, destinations)
 
     with (
-        mock.patch.object(program.CpuProgram, "bind", guarded_bind),
-        mock.patch.object(program.Memory, "allocate", _exact_arena),
+        mock.patch.object(program.Binding, "__call__", guarded_launch),
+        mock.patch.object(Cpu, "take", _guarded_block),
+        mock.patch.object(workspace, "_spare", return_value=0),
         mock.patch.object(program, "np", _GuardedNumpy()),
+        mock.patch.object(execution, "np", _GuardedNumpy()),
     ):
         yield

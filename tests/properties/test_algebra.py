@@ -27,7 +27,7 @@ def random_size(rng, depth):
 
 
 def admitted(recorded):
-    return [call for call in CALLS if all(guard.holds(call) for guard in recorded)]
+    return [call for call in CALLS if all(guard.holds(call) for guard in recorded.guards)]
 
 
 def test_arithmetic_on_sizes():
@@ -86,7 +86,7 @@ def test_an_offset_that_is_zero_only_in_the_first_call():
     inner, outer = Region.dense((2, 9)).permuted([1, 0]), Region((), (), SYMBOLS[0] - 4)
     with guards.recording() as recorded:
         both = compose(outer, inner)
-    assert all(guard.holds({"a": 5}) for guard in recorded) and evaluate(both.offset, {"a": 5}) == 9
+    assert all(guard.holds({"a": 5}) for guard in recorded.guards) and evaluate(both.offset, {"a": 5}) == 9
 
 
 def test_regions():

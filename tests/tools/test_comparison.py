@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from strida.codegen.cpu import pipeline as draft
+from strida.codegen.cpu.pipeline import CpuPipeline
 from strida.tools import compare
 from strida.tools.comparison import _error
 from tests.support import parse, random
@@ -18,15 +18,15 @@ MODEL = parse(
 
 def plant_fault(monkeypatch, *nodes):
     """The kernel that has all of `nodes` fused into it computes a cosine in place of a sine."""
-    generate = draft._generate
+    generate = CpuPipeline.generate
 
-    def faulty(group, *rest):
+    def faulty(pipeline, group):
         if set(nodes) <= set(group.origins):
             terms = group.formula.terms
             terms[:] = [term._replace(op="cos") if term.op == "sin" else term for term in terms]
-        return generate(group, *rest)
+        return generate(pipeline, group)
 
-    monkeypatch.setattr(draft, "_generate", faulty)
+    monkeypatch.setattr(CpuPipeline, "generate", faulty)
 
 
 def test_a_sound_model_agrees():

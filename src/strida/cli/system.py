@@ -6,7 +6,8 @@ from typer import Option
 
 from strida.cli import options, terminal
 from strida.errors import DeviceError
-from strida.runtime.devices import GPUS, PRECISIONS, available_cores, best_device, open_gpu
+from strida.runtime.devices import GPUS, PRECISIONS, best_device, open_gpu
+from strida.system import available_cores
 from strida.tools.units import amount
 
 

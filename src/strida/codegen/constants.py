@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -17,6 +16,8 @@ from strida.ir.tensor import Buffer, Constant, Map, attributes
 from strida.limits import PHYSICAL_MEMORY
 from strida.reference import Evaluator, value_of
 
+_WORTH_COUNTING = 1 << 20  # bytes
+
 
 def aligned_bytes(size: int) -> Array:
     """NumPy asks for huge pages when an array is large, so one big block is faster to walk than many small."""
@@ -25,32 +26,26 @@ def aligned_bytes(size: int) -> Array:
     return block[start : start + size]
 
 
-class ConstantStore:
-    """One model's folded constants, by a digest of how each is made, so that all its plans share them."""
-
-    def __init__(self) -> None:
-        self.arrays: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
-
-    def fold(self, buffers: Iterable[Buffer], poll: Callable[[], None]) -> dict[Buffer, tuple[str, Array]]:
-        """The digest and the bytes of each buffer."""
-        wanted = list(buffers)
-        digests = digests_of(wanted)
-        held = {digests[buffer]: array for buffer in wanted if (array := self.arrays.get(digests[buffer])) is not None}
-        missing = {digests[buffer]: buffer for buffer in wanted if digests[buffer] not in held}
-        for digest, buffer in list(missing.items()):
-            is_large = _bytes(buffer) > tuning.SMALL_WEIGHT_BYTES
-            if isinstance(buffer, Constant) and buffer.array.flags.aligned and is_large:
-                held[digest] = buffer.array.reshape(-1).view(np.uint8)  # a table is used where it lies
-                del missing[digest]
-        sizes = [_bytes(buffer) + -_bytes(buffer) % ALIGNMENT for buffer in missing.values()]
-        if max([sum(sizes), *map(_bytes, digests)]) > PHYSICAL_MEMORY:
-            raise LimitError("the model's constants do not fit in memory")
-        block = aligned_bytes(sum(sizes))
-        for digest, value, size in zip(missing, _values(list(missing.values()), poll), sizes, strict=True):
-            held[digest], block = block[: value.nbytes], block[size:]
-            held[digest].view(value.dtype).reshape(value.shape)[...] = value
-        self.arrays.update(held)
-        return {buffer: (digests[buffer], held[digests[buffer]]) for buffer in wanted}
+def fold(
+    buffers: Collection[Buffer], poll: Callable[[], None], reserve: Callable[[int], None] = lambda size: None
+) -> dict[Buffer, Array]:
+    """The bytes of each buffer. `reserve` hears of those that a model makes from next to nothing, as a range is."""
+    folded: dict[Buffer, Array] = {
+        x: x.array.reshape(-1).view(np.uint8)  # a table is used where it lies
+        for x in buffers
+        if isinstance(x, Constant) and x.array.flags.aligned and _bytes(x) > tuning.SMALL_WEIGHT_BYTES
+    }
+    missing, parts = [buffer for buffer in buffers if buffer not in folded], in_order(buffers)
+    sizes = [_bytes(buffer) + -_bytes(buffer) % ALIGNMENT for buffer in missing]
+    if max([sum(sizes), *map(_bytes, parts)]) > PHYSICAL_MEMORY:
+        raise LimitError("the model's constants do not fit in memory")
+    if generated := [_bytes(part) for part in parts if _bytes(part) > _WORTH_COUNTING and part.is_generated]:
+        reserve(max(generated))
+    block = aligned_bytes(sum(sizes))
+    for buffer, value, size in zip(missing, _values(missing, poll), sizes, strict=True):
+        folded[buffer], block = block[: value.nbytes], block[size:]
+        folded[buffer].view(value.dtype).reshape(value.shape)[...] = value
+    return folded
 
 
 def _values(buffers: Sequence[Buffer], poll: Callable[[], None]) -> Iterator[Array]:

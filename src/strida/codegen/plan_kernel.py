@@ -31,8 +31,8 @@ class PlanKernel(Builder, ABC):
     def convert(self, x: Value, source: DType, target: DType) -> Value: ...
 
     @abstractmethod
-    def fail(self, origin: str) -> None:
-        """Reports that this node met a bad index."""
+    def fail(self, origin: str, index: Value, size: Value) -> None:
+        """Reports that this node met an index that is out of range for a size. Both are int64."""
 
     def apply(self, op: str, args: Sequence[Value]) -> Value:
         return elementwise.apply(op, args)

@@ -143,7 +143,7 @@ class Point:
                 stored = elementwise.to_stored(args[0]).bitcast(elementwise.stored_type(term.dtype))
                 return elementwise.from_stored(stored, term.dtype)
             case "check_index":
-                return self._checked(args[0], args[1], term.detail)
+                return self._checked(term.detail, *args)
             case "max" | "min":
                 bound = self.terms[term.args[1]]
                 is_number = bound.op == "number" and not math.isnan(bound.detail)
@@ -188,13 +188,13 @@ class Point:
             return place.load(width, fixed=True)
         return k.vector([(place + lane * step).load(fixed=True) for lane in range(width)])
 
-    def _checked(self, index: Value, size: Value, origin: str) -> Value:
-        """A bad index raises the flag and becomes 0, so the kernel can finish safely."""
+    def _checked(self, origin: str, given: Value, size: Value, wrap: Value) -> Value:
+        """A bad index is reported and becomes 0, so the kernel can finish safely."""
         k = self.k
-        index = k.select(index < 0, index + size, index)
+        index = k.select(given < 0, given + wrap, given)
         bad = index.cast(U64) >= size.cast(U64)
         with k.when(fold_lanes("max", bad)):
-            k.fail(origin)
+            k.fail(origin, fold_lanes("max", k.select(bad, given, 0).cast(U64)).cast(I64), size.lane(0))
         return k.select(bad, 0, index)
 
 

@@ -6,7 +6,6 @@ unless they are told otherwise.
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import os
 import threading
@@ -17,15 +16,20 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from strida import tuning
 from strida.background import Jobs
+from strida.codegen.cpu.jit import Library
 from strida.codegen.gpu.target import Target
 from strida.codegen.kernel.shader import Shader
-from strida.devices import nvrtc
-from strida.devices.device import Binaries, Block, Device, Dispatch, Loaded, OutOfMemory
+from strida.devices import launchers, nvrtc
+from strida.devices.cuda_array import CudaArray
+from strida.devices.gpu import Binaries, Gpu, Loaded, OutOfMemory, Recordings
+from strida.devices.memory import DeviceArray
 from strida.errors import DeviceError
 from strida.ir.dtypes import Array
 
 _STREAM = driver.CUstream(0)
+_VERSION = 13000  # of the driver's interface, whose structures the launcher writes
 
 
 def _checked(answer: tuple[Any, ...]) -> Any:
@@ -36,7 +40,9 @@ def _checked(answer: tuple[Any, ...]) -> Any:
     return answer[-1]
 
 
-class CudaDevice(Device):
+class CudaDevice(Gpu):
+    array_type = CudaArray
+
     def __init__(self) -> None:
         try:
             _checked(driver.cuInit(0))
@@ -60,6 +66,7 @@ class CudaDevice(Device):
         nvrtc.check_supported(name, target.capability, _checked(driver.cuDriverGetVersion()))
         super().__init__("cuda", target, name, False, _checked(driver.cuDeviceTotalMem(device)))
         self.context = _checked(driver.cuDevicePrimaryCtxRetain(device))
+        self.launch_kernel = int(_checked(driver.cuGetProcAddress(b"cuLaunchKernelEx", _VERSION, 0)[:2]))
         self.capturing = threading.Lock()
         self.capture_stream = self.call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
 
@@ -86,20 +93,21 @@ class CudaDevice(Device):
     def release(self, handle: int) -> None:
         self.call(driver.cuMemFree, handle)
 
-    def upload(self, block: Block, array: Array) -> None:
-        self.call(driver.cuMemcpyHtoD, block.handle, array.ctypes.data, array.size)
+    def upload(self, handle: int, array: Array) -> None:
+        self.call(driver.cuMemcpyHtoD, handle, array.ctypes.data, array.size)
 
-    def download(self, pairs: Sequence[tuple[Block, Array]]) -> None:
+    def download(self, pairs: list[tuple[int, Array]]) -> None:
         if not pairs:  # a copy waits by itself
             self.call(driver.cuStreamSynchronize, _STREAM)
-        for block, array in pairs:
-            self.read(block.handle, array)
+        for handle, array in pairs:
+            self.call(driver.cuMemcpyDtoH, array.ctypes.data, handle, array.size)
 
-    def read(self, address: int, array: Array) -> None:
-        self.call(driver.cuMemcpyDtoH, array.ctypes.data, address, array.nbytes)
-
-    def copy(self, target: int, source: int, size: int) -> None:
-        self.call(driver.cuMemcpyDtoDAsync, target, source, size, _STREAM)
+    def array(self, source: Any) -> DeviceArray:
+        if not isinstance(source, CudaArray):
+            return super().array(source)
+        result = self.empty(source.shape, source.dtype)
+        self.call(driver.cuMemcpyDtoDAsync, result.handle, source.handle, source.nbytes, _STREAM)
+        return result
 
     def compile(self, shaders: Sequence[Shader], binaries: Binaries | None, poll: Callable[[], None]) -> list[Loaded]:
         def binary_of(shader: Shader) -> bytes:
@@ -117,64 +125,45 @@ class CudaDevice(Device):
 
     def _loaded(self, shader: Shader, binary: bytes) -> Loaded:
         module = self.call(driver.cuModuleLoadData, binary)
-        kernel = Loaded(shader, self.call(driver.cuModuleGetFunction, module, shader.name.encode()))
+        function = self.call(driver.cuModuleGetFunction, module, shader.name.encode())
+        kernel = Loaded(shader, function, int(function))
         self.free_with(kernel, driver.cuModuleUnload, module)
         dynamic = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        self.call(driver.cuFuncSetAttribute, kernel.handle, dynamic, shader.shared_bytes)
+        self.call(driver.cuFuncSetAttribute, function, dynamic, shader.shared_bytes)
         return kernel
 
-    def record(self, dispatches: Sequence[Dispatch]) -> Callable[[], None]:
-        return _Replay(self, dispatches)
+    def natives(self) -> list[Library]:
+        return [launchers.loaded(launchers.cuda).library]
 
-    def launch(self, dispatches: Sequence[Dispatch], stream: Any) -> None:
-        self.call(self._launch_all, dispatches, stream)
+    def submit(self, commands: Array, recordings: Recordings) -> None:
+        """Commands that keep coming are captured as a graph. Until then, `recordings` counts them."""
+        recording = recordings.get(key := commands.tobytes(), 0)
+        if recording == tuning.REPEATS_BEFORE_A_GRAPH:
+            recordings.remember(key, recording := _Graph(self, commands))
+        if isinstance(recording, _Graph):
+            self.call(driver.cuGraphLaunch, recording.graph, _STREAM)
+        else:
+            self.call(self.launch, commands, _STREAM)
+            recordings.remember(key, recording + 1)
 
-    def _launch_all(self, dispatches: Sequence[Dispatch], stream: Any) -> tuple[Any, ...]:
-        overlap = driver.CUlaunchAttribute()
-        overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
-        config = driver.CUlaunchConfig()
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.hStream, config.attrs, config.numAttrs = stream, [overlap], 0
-        answer: tuple[Any, ...] = (0,)
-        for kernel, groups, blocks, integers in dispatches:
-            config.gridDimX, config.blockDimX = groups, kernel.shader.threads
-            config.sharedMemBytes = kernel.shader.shared_bytes
-            values = *[x.handle for x in blocks], *integers
-            types = (ctypes.c_void_p,) * len(blocks) + (ctypes.c_int,) * len(integers)
-            _checked(answer := driver.cuLaunchKernelEx(config, kernel.handle, (values, types), 0))
-            config.numAttrs = int(self.target.overlaps_kernels)  # the first one follows a copy, not a kernel
-        return answer
+    def launch(self, commands: Array, stream: Any) -> tuple[Any, ...]:
+        launcher, overlaps = launchers.loaded(launchers.cuda), self.target.overlaps_kernels
+        error = launcher.call(commands.ctypes.data, commands.size, int(stream), self.launch_kernel, overlaps)
+        return (error and driver.CUresult(error),)
 
 
-class _Replay:
-    """The first call launches the kernels one by one, as sizes often change. The second captures them as a graph."""
-
-    def __init__(self, device: CudaDevice, dispatches: Sequence[Dispatch]) -> None:
-        self.device, self.dispatches = device, dispatches
-        self.graph: Any = None
-        self.is_new = True
-
-    def __call__(self) -> None:
-        if self.is_new:
-            self.is_new = False
-            self.device.launch(self.dispatches, _STREAM)
-            return
-        self.graph = self.graph or self.capture()
-        self.device.call(driver.cuGraphLaunch, self.graph, _STREAM)
-
-    def capture(self) -> Any:
-        device, stream = self.device, self.device.capture_stream
+class _Graph:
+    def __init__(self, device: CudaDevice, commands: Array) -> None:
+        stream = device.capture_stream
         with device.capturing:
             # Relaxed, since the garbage collector may free memory at any moment.
             device.call(driver.cuStreamBeginCapture, stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             try:
-                device.launch(self.dispatches, stream)
+                device.call(device.launch, commands, stream)
             finally:
                 recorded = device.call(driver.cuStreamEndCapture, stream)
         try:
-            graph = device.call(driver.cuGraphInstantiate, recorded, 0)
+            self.graph = device.call(driver.cuGraphInstantiate, recorded, 0)
         finally:
             device.call(driver.cuGraphDestroy, recorded)
-        device.free_with(self, driver.cuGraphExecDestroy, graph)
-        return graph
+        device.free_with(self, driver.cuGraphExecDestroy, self.graph)

@@ -17,11 +17,11 @@ from contextlib import contextmanager
 from typing import Concatenate, ParamSpec, TypeVar
 
 from strida.codegen.gpu.target import Target
-from strida.devices.device import Device
+from strida.devices.gpu import Gpu
 from strida.errors import DeviceError
 
 
-class GuardedDevice(Device):
+class GuardedGpu(Gpu):
     """Its methods that use the library are marked `guarded`."""
 
     def __init__(self, name: str, target: Target, description: str, is_software: bool, largest_block: int) -> None:
@@ -41,7 +41,7 @@ class GuardedDevice(Device):
                 pass
 
 
-_Self = TypeVar("_Self", bound=GuardedDevice)
+_Self = TypeVar("_Self", bound=GuardedGpu)
 _Result = TypeVar("_Result")
 _Rest = ParamSpec("_Rest")
 
@@ -51,7 +51,7 @@ def guarded(method: Callable[Concatenate[_Self, _Rest], _Result]) -> Callable[Co
 
     @functools.wraps(method)
     def call(device: _Self, /, *args: _Rest.args, **kwargs: _Rest.kwargs) -> _Result:
-        with _interrupt_postponed(), device.lock:
+        with interrupt_postponed(), device.lock:
             if device.exiting_thread not in (None, threading.get_ident()):
                 raise SystemExit  # ends this thread quietly
             try:
@@ -65,7 +65,7 @@ def guarded(method: Callable[Concatenate[_Self, _Rest], _Result]) -> Callable[Co
 
 
 @contextmanager
-def _interrupt_postponed() -> Iterator[None]:
+def interrupt_postponed() -> Iterator[None]:
     """A handler of the program's own is left alone."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:

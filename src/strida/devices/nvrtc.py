@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cuda.bindings import nvrtc
 
-from strida.codegen.gpu.kernel import DIALECTS
+from strida.codegen.kernel.languages import DIALECTS
 from strida.errors import DeviceError, how_to_install
 
 

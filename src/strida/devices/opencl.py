@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import struct
+import ctypes
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,15 +11,22 @@ from typing import Any
 import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator
 
-from strida.codegen.gpu.kernel import DIALECTS
+from strida.codegen.cpu.jit import Library
 from strida.codegen.gpu.target import FEWEST_THREADS, Target
+from strida.codegen.kernel.languages import DIALECTS
 from strida.codegen.kernel.shader import Shader
-from strida.devices.device import Binaries, Block, Dispatch, Loaded, OutOfMemory, TooManyThreads
-from strida.devices.guarded import GuardedDevice, guarded
+from strida.devices import launchers
+from strida.devices.gpu import Binaries, Loaded, OutOfMemory, Recordings, TooManyThreads
+from strida.devices.guarded import GuardedGpu, guarded
 from strida.errors import DeviceError
 from strida.ir.dtypes import Array
 
 _OUT_OF_MEMORY = cl.status_code.OUT_OF_RESOURCES, cl.status_code.OUT_OF_HOST_MEMORY
+# From the loader that pyopencl itself is linked to, which need not be the system's.
+_DRIVER_FUNCTIONS = tuple(
+    ctypes.cast(ctypes.CDLL(cl._cl.__file__)[name], ctypes.c_void_p).value or 0
+    for name in ("clSetKernelArg", "clEnqueueNDRangeKernel")
+)
 
 
 def _most_threads(device: cl.Device) -> int:
@@ -44,7 +50,7 @@ def _best_device() -> cl.Device:
     return max(devices, key=lambda device: (bool(device.type & cl.device_type.GPU), device.max_compute_units))
 
 
-class OpenClDevice(GuardedDevice):
+class OpenClDevice(GuardedGpu):
     def __init__(self) -> None:
         device = self.device = _best_device()
         is_software = bool(device.type & cl.device_type.CPU)
@@ -63,6 +69,7 @@ class OpenClDevice(GuardedDevice):
             "opencl", target, f"{device.name.strip()} ({device.platform.name})", is_software, device.max_mem_alloc_size
         )
         self.options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * target.rounds_division]
+        self.buffers: dict[int, Any] = {}  # by handle
         self._open()
 
     def translated(self, error: Exception) -> DeviceError | None:
@@ -79,18 +86,23 @@ class OpenClDevice(GuardedDevice):
         self.allocator = ImmediateAllocator(self.queue)
 
     @guarded
-    def allocate(self, size: int) -> Any:
+    def allocate(self, size: int) -> int:
         """At once. A plain buffer gets its memory on first use, when it is too late for the pool to make room."""
-        return self.allocator(size)
+        buffer = self.allocator(size)
+        self.buffers[buffer.int_ptr] = buffer
+        return int(buffer.int_ptr)
+
+    def release(self, handle: int) -> None:
+        del self.buffers[handle]
 
     @guarded
-    def upload(self, block: Block, array: Array) -> None:
-        cl.enqueue_copy(self.queue, block.handle, array)
+    def upload(self, handle: int, array: Array) -> None:
+        cl.enqueue_copy(self.queue, self.buffers[handle], array)
 
     @guarded
-    def download(self, pairs: Sequence[tuple[Block, Array]]) -> None:
-        for block, array in pairs:
-            cl.enqueue_copy(self.queue, array, block.handle)
+    def download(self, pairs: list[tuple[int, Array]]) -> None:
+        for handle, array in pairs:
+            cl.enqueue_copy(self.queue, array, self.buffers[handle])
         self.queue.finish()
 
     @guarded
@@ -105,12 +117,13 @@ class OpenClDevice(GuardedDevice):
             program = self._built(cl.Program(self.context, source))
             if binaries:
                 binaries.put(key, program.binaries[0])
-        for shader in shaders:
-            if (most := self._most_threads_for(cl.Kernel(program, shader.name))) < shader.threads:
+        kernels = {shader: cl.Kernel(program, shader.name) for shader in shaders}
+        for shader, kernel in kernels.items():
+            if (most := self._most_threads_for(kernel)) < shader.threads:
                 raise TooManyThreads(
                     f"{shader.name} needs {shader.threads} threads, and {self.description} gives {most}"
                 )
-        return [Loaded(shader, program) for shader in shaders]
+        return [Loaded(shader, kernel, kernel.int_ptr) for shader, kernel in kernels.items()]
 
     def _built(self, program: cl.Program) -> cl.Program:
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
@@ -120,19 +133,13 @@ class OpenClDevice(GuardedDevice):
     def _most_threads_for(self, kernel: cl.Kernel) -> int:
         return kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device)
 
-    @guarded
-    def record(self, dispatches: Sequence[Dispatch]) -> Callable[[], None]:
-        """Each dispatch gets a kernel object of its own, which holds its arguments."""
-        launches = []
-        for loaded, groups, blocks, integers in dispatches:
-            kernel, threads = cl.Kernel(loaded.handle, loaded.shader.name), loaded.shader.threads
-            arguments = [*(block.handle for block in blocks), *(struct.pack("i", n) for n in integers)]
-            for number, argument in enumerate(arguments):
-                kernel.set_arg(number, argument)
-            launches.append((kernel, groups * threads, threads))
-        return functools.partial(self._replay, launches)
+    def natives(self) -> list[Library]:
+        return [launchers.loaded(launchers.opencl).library]
 
     @guarded
-    def _replay(self, launches: Sequence[tuple[cl.Kernel, int, int]]) -> None:
-        for kernel, total, threads in launches:
-            cl.enqueue_nd_range_kernel(self.queue, kernel, (total,), (threads,))
+    def submit(self, commands: Array, recordings: Recordings) -> None:
+        """The guard's lock also keeps two threads from setting one kernel's arguments at once."""
+        launcher = launchers.loaded(launchers.opencl)
+        if error := launcher.call(commands.ctypes.data, commands.size, self.queue.int_ptr, *_DRIVER_FUNCTIONS):
+            kind = OutOfMemory if error in _OUT_OF_MEMORY else DeviceError
+            raise kind(f"{self.description} failed to launch a kernel, with the error {error}")

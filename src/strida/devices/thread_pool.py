@@ -16,12 +16,12 @@ from strida.background import start_thread
 from strida.codegen.constants import aligned_bytes
 from strida.codegen.cpu import jit
 from strida.codegen.cpu.target import Target
-from strida.executable import interpreter as runner
-from strida.executable.interpreter import LINE, Shared
+from strida.executable.interpreter import interpreter
+from strida.executable.threads import LINE, Shared, worker
 
 
 class Native(NamedTuple):
-    """The runner's two functions. Calling them releases the GIL."""
+    """The interpreter's two functions. Calling them releases the GIL."""
 
     run: Callable[[int, int], int]
     work: Callable[[int, int], None]
@@ -30,7 +30,7 @@ class Native(NamedTuple):
 
 @functools.cache
 def native(target: Target) -> Native:
-    run, work = runner.interpreter(target), runner.worker(target)
+    run, work = interpreter(target), worker(target)
     libraries = jit.load([run, work], target)
     word = ctypes.c_int64
     return Native(
@@ -40,28 +40,28 @@ def native(target: Target) -> Native:
     )
 
 
-class Pool:
+class ThreadPool:
     """`threads - 1` workers, started when a run first has enough work for them. The caller is the last thread."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._words = aligned_bytes(8 * (Shared.LEFT + LINE * threads)).view(np.int64)
         self.address: int = self._words.ctypes.data
-        self._bells: list[queue.SimpleQueue[Native | None]] = []
+        self._inboxes: list[queue.SimpleQueue[Native | None]] = []
         self._asleep: list[int] = []
         self.reset()
-        weakref.finalize(self, _dismiss, self._bells)
+        weakref.finalize(self, _dismiss, self._inboxes)
         _pools[threads] = self
 
     @staticmethod
-    def shared(threads: int) -> Pool:
+    def shared(threads: int) -> ThreadPool:
         """Models share pools, or one model's workers would still be spinning when the next model starts."""
-        return _pools.get(threads) or Pool(threads)
+        return _pools.get(threads) or ThreadPool(threads)
 
     def reset(self) -> None:
         self._words[:] = 0
         self._words[Shared.THREADS] = self.threads
-        self._bells[:] = [queue.SimpleQueue() for _ in range(self.threads)]
+        self._inboxes[:] = [queue.SimpleQueue() for _ in range(self.threads)]
         self._unstarted = set(range(1, self.threads))
         self._asleep = list(self._unstarted)
 
@@ -71,23 +71,23 @@ class Pool:
                 number = self._asleep.pop()
             except IndexError:  # another run took the last one
                 return
-            self._bells[number].put(code)
+            self._inboxes[number].put(code)
             if number in self._unstarted:
                 self._unstarted.remove(number)
-                args = self._words, number, self._bells[number], self._asleep
+                args = self._words, number, self._inboxes[number], self._asleep
                 start_thread(_serve, *args, name=f"strida-{number}")  # if it fails, the others take its share
 
 
-def _serve(words: np.ndarray, number: int, bell: queue.SimpleQueue[Native | None], asleep: list[int]) -> None:
+def _serve(words: np.ndarray, number: int, inbox: queue.SimpleQueue[Native | None], asleep: list[int]) -> None:
     """Holds no reference to the pool, so that the workers end with it."""
-    while (code := bell.get()) is not None:
+    while (code := inbox.get()) is not None:
         code.work(words.ctypes.data, number)
         asleep.append(number)
 
 
-def _dismiss(bells: list[queue.SimpleQueue[Native | None]]) -> None:
-    for bell in bells:
-        bell.put(None)
+def _dismiss(inboxes: list[queue.SimpleQueue[Native | None]]) -> None:
+    for inbox in inboxes:
+        inbox.put(None)
 
 
 def _after_fork() -> None:
@@ -95,5 +95,5 @@ def _after_fork() -> None:
         pool.reset()  # the child has none of the threads
 
 
-_pools: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
+_pools: weakref.WeakValueDictionary[int, ThreadPool] = weakref.WeakValueDictionary()
 os.register_at_fork(after_in_child=_after_fork)

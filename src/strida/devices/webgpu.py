@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,13 +14,14 @@ import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
-from strida.codegen.gpu.kernel import DIALECTS
 from strida.codegen.gpu.target import Target
 from strida.codegen.kernel.dialects.wgsl import GRID_WIDTH
+from strida.codegen.kernel.languages import DIALECTS
 from strida.codegen.kernel.shader import Shader
-from strida.devices.device import Binaries, Block, Dispatch, Loaded, OutOfMemory
-from strida.devices.guarded import GuardedDevice, guarded
+from strida.devices.gpu import Binaries, Loaded, OutOfMemory, Recordings
+from strida.devices.guarded import GuardedGpu, guarded
 from strida.errors import DeviceError
+from strida.executable.format import COMMAND_HEAD
 from strida.ir.dtypes import Array
 
 # wgpu does not say how many processors an adapter has. These are a guess by its kind, the least wanted first.
@@ -34,7 +37,7 @@ class _Recording:
     encoder: wgpu.GPUCommandEncoder | None = None  # ready for the next time
 
 
-class WebGpuDevice(GuardedDevice):
+class WebGpuDevice(GuardedGpu):
     def __init__(self, api: str) -> None:
         with suppress(RuntimeError):  # the program may be using wgpu itself, and then its choice stands
             set_instance_extras(backends=["Vulkan", "Metal"], flags=["DiscardHalLabels"])
@@ -60,6 +63,9 @@ class WebGpuDevice(GuardedDevice):
         self.uniform_step = max(limits["min-uniform-buffer-offset-alignment"], 16)
         self.staging: wgpu.GPUBuffer | None = None
         self.mappings: list[object] = []  # wgpu calls each back, even if a signal's handler has ended the wait for it
+        self.buffers: dict[int, wgpu.GPUBuffer] = {}  # by handle
+        self.handles = itertools.count(1)
+        self.by_handle: weakref.WeakValueDictionary[int, Loaded] = weakref.WeakValueDictionary()
         self.device = self._open(adapter)
 
     def translated(self, error: Exception) -> DeviceError | None:
@@ -75,16 +81,22 @@ class WebGpuDevice(GuardedDevice):
         return adapter.request_device_sync(required_features=["shader-int64"] * self.target.has_int64)
 
     @guarded
-    def allocate(self, size: int) -> Any:
-        return self.device.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
+    def allocate(self, size: int) -> int:
+        self.buffers[handle := next(self.handles)] = self.device.create_buffer(
+            size=size, usage="STORAGE|COPY_SRC|COPY_DST"
+        )
+        return handle
+
+    def release(self, handle: int) -> None:
+        del self.buffers[handle]
 
     @guarded
-    def upload(self, block: Block, array: Array) -> None:
+    def upload(self, handle: int, array: Array) -> None:
         whole = np.pad(array, (0, -array.size % _WORD)) if array.size % _WORD else array
-        self.device.queue.write_buffer(block.handle, 0, whole)
+        self.device.queue.write_buffer(self.buffers[handle], 0, whole)
 
     @guarded
-    def download(self, pairs: Sequence[tuple[Block, Array]]) -> None:
+    def download(self, pairs: list[tuple[int, Array]]) -> None:
         """Through one buffer, as each wait for a mapping is slow."""
         sizes = [array.size + -array.size % 8 for _, array in pairs]
         starts, needed = np.cumsum([0, *sizes]).tolist(), max(sum(sizes), 8)
@@ -93,8 +105,8 @@ class WebGpuDevice(GuardedDevice):
             staging = self.device.create_buffer(size=needed, usage="MAP_READ|COPY_DST")
         encoder = self.device.create_command_encoder()
         encoder.clear_buffer(staging, 0, 8)  # so that the mapping waits, even with nothing to copy
-        for (block, _), start, size in zip(pairs, starts, sizes, strict=False):
-            encoder.copy_buffer_to_buffer(block.handle, 0, staging, start, size)
+        for (handle, _), start, size in zip(pairs, starts, sizes, strict=False):
+            encoder.copy_buffer_to_buffer(self.buffers[handle], 0, staging, start, size)
         self.device.queue.submit([encoder.finish()])
         self.mappings.append(mapping := staging.map_async("READ", 0, needed))
         mapping.sync_wait()
@@ -118,24 +130,38 @@ class WebGpuDevice(GuardedDevice):
         module = self.device.create_shader_module(code=DIALECTS["wgsl"].prelude + shader.text)
         bindings, layout = _layouts(self.device, shader.written)
         pipeline = self.device.create_compute_pipeline(layout=layout, compute={"module": module})
-        return Loaded(shader, (pipeline, bindings))
+        kernel = Loaded(shader, (pipeline, bindings))
+        return self.by_handle.setdefault(kernel.handle, kernel)
 
     @guarded
-    def record(self, dispatches: Sequence[Dispatch]) -> Callable[[], None]:
-        integers = [[each.groups, *each.integers] for each in dispatches]
-        size = -(-4 * max(map(len, integers)) // self.uniform_step) * self.uniform_step
-        table = np.array([row + [0] * (size // 4 - len(row)) for row in integers], np.int32)
+    def submit(self, commands: Array, recordings: Recordings) -> None:
+        """wgpu has no functions that native code could call, so this loop is Python."""
+        if recordings.releases != self.releases:  # their bind groups would keep that memory
+            recordings.releases = self.releases
+            recordings.forget()
+        if (recording := recordings.get(key := commands.tobytes())) is None:
+            recordings.remember(key, recording := self._record(commands.tolist()))
+        self._replay(recording)
+
+    def _record(self, words: list[int]) -> _Recording:
+        dispatches, at = [], 0
+        while at < len(words):
+            handle, groups, count = words[at : at + COMMAND_HEAD]
+            kernel, arguments = self.by_handle[handle], words[at + COMMAND_HEAD : (at := at + COMMAND_HEAD + count)]
+            buffers = len(kernel.shader.written)
+            dispatches.append((kernel, arguments[:buffers], [groups, *arguments[buffers:]]))
+        size = -(-4 * max(len(integers) for *_, integers in dispatches) // self.uniform_step) * self.uniform_step
+        table = np.array([integers + [0] * (size // 4 - len(integers)) for *_, integers in dispatches], np.int32)
         uniforms, commands = self.device.create_buffer_with_data(data=table, usage="UNIFORM"), []
-        for number, (kernel, groups, blocks, _) in enumerate(dispatches):
-            pipeline, layout = kernel.handle
-            resources = [{"buffer": block.handle} for block in blocks]
+        for number, (kernel, handles, (groups, *_)) in enumerate(dispatches):
+            pipeline, layout = kernel.native
+            resources: list[Any] = [{"buffer": self.buffers[handle]} for handle in handles]
             resources.append({"buffer": uniforms, "offset": number * size, "size": size})
             entries = [{"binding": place, "resource": resource} for place, resource in enumerate(resources)]
             bindings = self.device.create_bind_group(layout=layout, entries=entries)
             commands.append((pipeline, bindings, (min(groups, GRID_WIDTH), -(-groups // GRID_WIDTH))))
-        return functools.partial(self._replay, _Recording(commands))
+        return _Recording(commands)
 
-    @guarded
     def _replay(self, recording: _Recording) -> None:
         """A command buffer can be submitted only once. So the next is encoded while the device works on this one.
 

@@ -16,8 +16,9 @@ from strida.ir.graph_builder import Names
 from strida.ir.rename import inline
 from strida.limits import PHYSICAL_MEMORY
 from strida.runtime.compiled import Compiled, EntryPoint
-from strida.runtime.devices import Runtime
-from strida.runtime.model import Model
+from strida.runtime.reference import ReferenceBackend
+from strida.runtime.run import Run
+from strida.runtime.session import Session
 
 
 def graph_of(outputs: Mapping[str, Operand], updates: Mapping[Expr, Operand]) -> Graph:
@@ -45,7 +46,8 @@ def evaluate(x: Expr) -> Array:
     if inputs := [step.outputs[0]._names[0] for step in _steps_behind([x]) if step.op == INPUT]:
         raise InputError(f"{x!r} depends on the input {inputs[0]!r}; pass it to strida.build and run that model")
     graph = graph_of({x.name or "#value": x}, {})
-    result: Array = Model(Compiled(graph, Runtime("reference")._backend("fp32"), EntryPoint()), PHYSICAL_MEMORY)()
+    session = Session(Compiled(graph, ReferenceBackend(), EntryPoint()), PHYSICAL_MEMORY)
+    result: Array = session.run({}, Run(session.token, PHYSICAL_MEMORY))[graph.outputs[0].name]
     return result
 
 

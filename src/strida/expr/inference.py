@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from strida.errors import StridaError
-from strida.ir import build, guards
+from strida.ir import build, flow, guards
 from strida.ir.dtypes import Array, DType
+from strida.ir.guards import NeedsValue
 from strida.ir.primitives import Input
 from strida.ir.sizes import (
     Atom,
@@ -24,6 +25,7 @@ from strida.ir.sizes import (
     evaluate,
     hint,
     maximum,
+    minimum,
     product,
     symbol,
     symbols_in,
@@ -31,7 +33,7 @@ from strida.ir.sizes import (
     total,
 )
 from strida.ir.tensor import Tensor, constant
-from strida.ops.context import Context, NeedsValue
+from strida.ops.context import Context
 
 _MADE_UP = 2**6 * 3**2 * 5 * 7  # larger than any window, and divisible by the usual strides
 _unnamed = itertools.count(1)
@@ -119,7 +121,12 @@ class _Trials:
                 return build.sizes_as_tensor(list(map(settable, x.elements))).reshape(shape)
             return stand_in(x.dtype, shape) if x.array is None else constant(x.array)
 
-        with guards.recording() as self.asked, Context(_no_values, lambda: constant(0)).active():
+        with (
+            guards.recording(cautious=True) as recording,
+            flow.measuring(),
+            Context(_no_values, lambda: constant(0)).active(),
+        ):
+            self.asked = recording.guards
             self.tensors = list(map(tensor, self.operands))
             return self.lower(self.tensors)
 
@@ -163,7 +170,9 @@ class _Trials:
             args = list(map(self.restore, atom.args))
             if atom.kind == "floor":
                 return args[0] // args[1]
-            return maximum(args) if args else self.sizes.get(atom.text, open_size(atom.text))
+            if args:
+                return maximum(args) if atom.kind == "max" else minimum(args)
+            return open_size() if atom.kind == "measured" else self.sizes.get(atom.text, open_size(atom.text))
 
         if isinstance(size, int):
             return size

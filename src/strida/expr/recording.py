@@ -17,7 +17,7 @@ from strida.ir.dtypes import FLOAT32, FLOAT64, Array, DType
 from strida.ir.graph import Graph, Node
 from strida.ir.sizes import Size
 from strida.ir.tensor import Tensor
-from strida.ops.lowering import Environment, Outline, lower_node
+from strida.ops.lowering import Environment, GraphAnalysis, lower_node
 
 _REARRANGING = ("Reshape", "Transpose")  # after these, a layout no longer says which axis is which
 
@@ -122,4 +122,4 @@ def _decides_rank(step: Step) -> bool:
 
 def _inline(function: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
     nothing: dict[str, Tensor] = {}
-    return Environment(Outline(function), nothing.__getitem__).call(arguments)
+    return Environment(GraphAnalysis(function), nothing.__getitem__).call(arguments)

@@ -16,7 +16,7 @@ from strida.ir.graph import Graph, TensorInfo
 from strida.ir.sizes import Sym
 from strida.ir.tensor import Tensor
 from strida.ops.context import NeedsHost
-from strida.ops.lowering import Environment, Outline
+from strida.ops.lowering import Environment, GraphAnalysis
 from strida.runtime.inputs import as_array, describe
 
 
@@ -48,14 +48,14 @@ def _argument(info: TensorInfo, value: Any) -> Expr:
 
 def _output_sketches(graph: Graph, arguments: Sequence[Sketch]) -> list[Sketch]:
     """By lowering the whole model where that works in one piece, else from what the model declares."""
-    outline = Outline(graph)
+    analysis = GraphAnalysis(graph)
 
     def state(name: str) -> Tensor:
         return stand_in(graph.initializers[name].dtype, graph.initializers[name].shape)
 
     if all(x.shape is not None for x in arguments):
         try:
-            return infer(lambda tensors: Environment(outline, state).call(tensors), arguments)
+            return infer(lambda tensors: Environment(analysis, state).call(tensors), arguments)
         except NeedsHost:
             pass
         except StridaError:

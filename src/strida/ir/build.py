@@ -7,12 +7,13 @@ from typing import Literal
 
 from strida.errors import LimitError, ModelError
 from strida.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType, highest, is_float, is_integer, lowest
-from strida.ir.guards import equal, less, static
-from strida.ir.primitives import Combine, Conv, MatMul, Pool, Raster, Reduce, Scan, Scatter, Slot, Sort, Window
+from strida.ir.guards import expect_some, is_zero, match, static, within
+from strida.ir.primitives import Combine, Conv, MatMul, Pool, Raster, Reduce, Scan, Sort, Update, Variable, Window
 from strida.ir.regions import Region, compose
 from strida.ir.sizes import Size, product, running_totals, total
 from strida.ir.tensor import (
     IOTA,
+    Iota,
     Map,
     Operand,
     Tensor,
@@ -51,7 +52,7 @@ def before_reshape(x: Tensor) -> Tensor:
     if not isinstance(x.buffer, Map) or x.buffer.op != "copy" or x.buffer.constant or x.is_empty:
         return x
     (source,) = x.buffer.operands
-    if isinstance(source.buffer, Slot):  # it may have changed since
+    if isinstance(source.buffer, Variable):  # it may have changed since
         return x
     region = source.region if x.region.is_whole(x.buffer.size) else compose(x.region, source.region)
     return Tensor(source.buffer, region) if region else x
@@ -87,7 +88,7 @@ def reduce(op: Combine, x: Tensor, axes: Sequence[int], keep: bool = True) -> Te
         result = full([x.shape[axis] for axis in kept], identity_of(op, x.dtype), x.dtype)
     elif all(x.shape[axis] == 1 for axis in axes):
         result = x.view([x.region.axes[axis] for axis in kept])
-    elif less(MAX_REDUCED, product(x.shape[axis] for axis in axes)):
+    elif not within(product(x.shape[axis] for axis in axes), MAX_REDUCED):
         raise LimitError(f"a reduction may combine at most {MAX_REDUCED:,} elements into one")
     else:
         wide = x.widen()
@@ -122,7 +123,7 @@ def argsort(x: Tensor, axis: int, count: Size, descending: bool) -> Tensor:
     """The first `count` indices of a stable sort along `axis`. The caller keeps `count` within the axis."""
     source = x.widen().move_axis(axis, -1)
     shape = (*source.shape[:-1], count)
-    nothing = x.is_empty or equal(count, 0)
+    nothing = x.is_empty or is_zero(count)
     return (empty(shape, INT64) if nothing else Sort(INT64, shape, (source,), descending).tensor).move_axis(-1, axis)
 
 
@@ -153,9 +154,9 @@ def concat(tensors: Sequence[Tensor], axis: int) -> Tensor:
     axis = tensors[0].axis(axis)
     shape = list(tensors[0].shape)
     # Exporters pass an empty tensor of any shape for "nothing yet".
-    present = [x for x in tensors if x.rank == len(shape) and not equal(x.shape[axis], 0)] or tensors[:1]
+    present = [x for x in tensors if x.rank == len(shape) and not is_zero(x.shape[axis])] or tensors[:1]
     shape = list(present[0].shape)
-    fits = all(i == axis or equal(a, b) for x in present for i, (a, b) in enumerate(zip(x.shape, shape, strict=True)))
+    fits = all(i == axis or match(a, b) for x in present for i, (a, b) in enumerate(zip(x.shape, shape, strict=True)))
     if not fits or any(x.rank != len(shape) and not x.is_empty for x in tensors):
         raise ModelError(f"cannot join {', '.join(str(list(x.shape)) for x in tensors)} along axis {axis}")
     *starts, shape[axis] = running_totals([x.shape[axis] for x in present])
@@ -177,11 +178,13 @@ def pad(x: Tensor, before: Sequence[Size], after: Sequence[Size], value: Operand
     return assemble(shape, parts)
 
 
-def checked(index: Tensor, size: Size) -> Tensor:
-    """`index` as int64, counted from the end if negative. One that is out of range fails the run."""
+def checked(index: Tensor, size: Size, from_end: bool = True) -> Tensor:
+    """`index` as int64; a negative one may count `from_end`. One that is out of range fails the run."""
     if not is_integer(index.dtype):
         raise ModelError(f"indices must be integers, not {index.dtype}")
-    return compact_map("check_index", INT64, [index.cast(INT64), as_tensor(size, INT64)])
+    return compact_map(
+        "check_index", INT64, [index.cast(INT64), *(as_tensor(n, INT64) for n in (size, size * from_end))]
+    )
 
 
 def gather(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
@@ -192,8 +195,9 @@ def gather(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
     """
     rest = x.view([(1, 0) if axis in indices else pair for axis, pair in enumerate(x.region.axes)])
     shape = broadcast_shape(rest.shape, *(index.shape for index in indices.values()))
-    if x.is_empty and not any(equal(size, 0) for size in shape):
+    if x.is_empty and not any(is_zero(size) for size in shape):
         raise ModelError(f"cannot pick elements from the empty shape {list(x.shape)}")
+    expect_some(x.size, product(shape))
     offset = _offsets(indices, x.region.strides).broadcast(shape)
     return raw_map("gather", x.dtype, [rest.broadcast(shape), offset], x.region.memory_order())
 
@@ -209,17 +213,41 @@ def take(x: Tensor, index: Tensor, axis: int) -> Tensor:
     return gather(x, {axis: spread})
 
 
-def scatter(base: Tensor, indices: Sequence[Tensor], updates: Tensor, op: Combine | None = None) -> Tensor:
-    """`base` with `base[indices] = updates`, or combined by `op`. There is one in-range index tensor per axis."""
+def scatter(
+    base: Tensor, indices: Sequence[Tensor], updates: Tensor, op: Combine | None = None, distinct: bool = False
+) -> Tensor:
+    """`base` with `base[indices] = updates`, or combined by `op`. There is one in-range index tensor per axis.
+
+    `distinct` promises that no element that matters is updated twice.
+    """
     if updates.dtype != base.dtype:
         raise ModelError(f"the updates are {updates.dtype}, but the data is {base.dtype}")
     if updates.is_empty:
         return base
     if base.is_empty:
         raise ModelError(f"cannot update elements of the empty shape {list(base.shape)}")
-    offsets = _offsets(dict(enumerate(indices)), Region.dense(base.shape).strides).broadcast(updates.shape)
-    start, updates = (base.widen(), updates.widen()) if op else (base, updates)
-    return Scatter(start.dtype, base.shape, (start, offsets, updates), op).tensor.cast(base.dtype)
+    expect_some(base.size, updates.size)
+    updates = updates if updates.rank else updates.unsqueeze(0)
+    strides, indices = Region.dense(base.shape).strides, [x.broadcast(updates.shape) for x in indices]
+    # An index that only counts along one axis becomes a stride, so that a row needs one offset.
+    counting = {axis: x.region for axis, x in enumerate(indices) if _is_coordinate(x)}
+    steps = [total(x.strides[n] * strides[axis] for axis, x in counting.items()) for n in range(updates.rank)]
+    target = Region(updates.shape, tuple(steps), total(x.offset * strides[axis] for axis, x in counting.items()))
+    offsets = _offsets({n: x for n, x in enumerate(indices) if n not in counting}, strides).broadcast(updates.shape)
+    distinct |= all(size == 1 or step != 0 for size, step in target.axes)
+    start = base.widen() if op and not distinct else base
+    if op and distinct:
+        whole = base.dense()
+        old = Tensor(whole.buffer, target._replace(offset=target.offset + whole.region.offset))
+        updates = apply(op, raw_map("gather", base.dtype, [old, offsets], range(old.rank)), updates)
+        op = None
+    operands = start, offsets, updates.cast(start.dtype)
+    return Update(start.dtype, base.shape, operands, target, op, distinct).tensor.cast(base.dtype)
+
+
+def _is_coordinate(x: Tensor) -> bool:
+    steps = [stride for stride in x.region.strides if stride != 0]
+    return isinstance(x.buffer, Iota) and len(steps) <= 1 and all(isinstance(step, int) for step in steps)
 
 
 def _offsets(indices: Mapping[int, Tensor], strides: Sequence[Size]) -> Tensor:
@@ -237,7 +265,7 @@ def _product_type(a: Tensor, b: Tensor) -> DType:
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """NumPy's `matmul`, except that 8-bit integers give int32."""
-    if not a.rank or not b.rank or not equal(a.shape[-1], b.shape[-min(2, b.rank)]):
+    if not a.rank or not b.rank or not match(a.shape[-1], b.shape[-min(2, b.rank)]):
         raise ModelError(f"inner sizes differ, {list(a.shape)} x {list(b.shape)}")
     if b.rank == 1:
         return matmul(a, b.unsqueeze(1)).select(-1, 0)
@@ -247,18 +275,19 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     rows, (depth, columns) = a.shape[-2], b.shape[-2:]
     if a.is_empty or b.is_empty:
         return full((*batch, rows, columns), 0, dtype)
+    expect_some(depth, product((*batch, rows, columns)))
     a, b = a.widen().broadcast((*batch, rows, depth)), b.widen().broadcast((*batch, depth, columns))
     return MatMul(a.dtype if is_float(dtype) else dtype, (*batch, rows, columns), (a, b)).tensor.cast(dtype)
 
 
 def conv(x: Tensor, w: Tensor, window: Window, sizes: Sequence[Size], groups: int = 1, fill: Operand = 0) -> Tensor:
     """Convolves [N, C, spatial...] with [O, C / groups, kernel...] to [N, O, sizes...], padding with `fill`."""
-    if x.rank != w.rank or x.rank < 3 or groups < 1 or not equal(x.shape[1], static(w.shape[1]) * groups):
+    if x.rank != w.rank or x.rank < 3 or groups < 1 or not match(x.shape[1], static(w.shape[1]) * groups):
         raise ModelError(f"the image {list(x.shape)} does not fit the weights {list(w.shape)} in {groups} group(s)")
     if static(w.shape[0]) % groups or tuple(map(static, w.shape[2:])) != window.kernel:
         raise ModelError(f"the weights {list(w.shape)} do not fit {groups} group(s) of {list(window.kernel)} kernels")
     dtype, shape = _product_type(x, w), (x.shape[0], *_checked_sizes(x, window, sizes), static(w.shape[0]))
-    if x.is_empty or any(equal(size, 0) for size in shape):
+    if x.is_empty or any(is_zero(size) for size in shape):
         return full(shape, 0, dtype).move_axis(-1, 1)
     image = _channels_last(x)
     weights = w.widen().broadcast(tuple(map(static, w.shape))).transpose([*range(2, w.rank), 1, 0])
@@ -270,7 +299,7 @@ def conv(x: Tensor, w: Tensor, window: Window, sizes: Sequence[Size], groups: in
 def pool(op: Literal["add", "max"], x: Tensor, window: Window, sizes: Sequence[Size]) -> Tensor:
     """The sum or maximum of each window of [N, C, spatial...], as [N, C, sizes...]. Padding is left out."""
     shape = (x.shape[0], *_checked_sizes(x, window, sizes), static(x.shape[1]))
-    if x.is_empty or any(equal(size, 0) for size in shape):
+    if x.is_empty or any(is_zero(size) for size in shape):
         return full(shape, identity_of(op, x.dtype), x.dtype).move_axis(-1, 1)
     image = _channels_last(x)
     return Pool(image.dtype, shape, (image,), window, op).tensor.move_axis(-1, 1).cast(x.dtype)
@@ -284,6 +313,7 @@ def _checked_sizes(x: Tensor, window: Window, sizes: Sequence[Size]) -> Sequence
     steps = (*window.kernel, *window.strides, *window.dilations)
     if any(len(part) != x.rank - 2 for part in (*window, sizes)) or min(steps) < 1:
         raise ModelError(f"{window} does not fit the image {list(x.shape)}")
-    if any(less(size, 0) for size in sizes):
+    if not all(within(0, size) for size in sizes):
         raise ModelError(f"the image {list(x.shape)} is smaller than the window {list(window.kernel)}")
+    expect_some(product(x.shape[2:]), product(sizes))
     return sizes

@@ -49,13 +49,11 @@ class Node:
     @property
     def label(self) -> str:
         """How messages refer to this node."""
-        return f'{self.op} "{self.name or next(iter(self.outputs), "")}"'
+        return f'{self.op} "{self.known_as}"'
 
-    @staticmethod
-    def parts_of_label(label: str) -> tuple[str, str]:
-        """The operator and the name."""
-        op, _, name = label.partition(' "')
-        return op, name[:-1]
+    @property
+    def known_as(self) -> str:
+        return self.name or next(iter(self.outputs), "")
 
     def subgraphs(self) -> list[Graph]:
         return [value for value in self.attributes.values() if isinstance(value, Graph)]
@@ -85,11 +83,14 @@ class Graph:
         made = {name for node in self.nodes for name in node.outputs if name}
         return made | {info.name for info in self.inputs} | set(self.initializers)
 
+    def read(self) -> dict[str, None]:
+        """The names that its nodes and outputs need, in order."""
+        return dict.fromkeys([*(name for node in self.nodes for name in node.reads()), *(x.name for x in self.outputs)])
+
     def captures(self) -> list[str]:
         """The names that it reads from the graphs around it."""
         defined = self.defined()
-        read = [name for node in self.nodes for name in node.reads()] + [info.name for info in self.outputs]
-        return [name for name in dict.fromkeys(read) if name not in defined]
+        return [name for name in self.read() if name not in defined]
 
     def standard_opsets(self) -> set[int]:
         """The versions of ONNX's operators in use. Identity is the same in all, and Strida adds it to graphs of any."""

@@ -1,24 +1,63 @@
-"""Takes out of loops the values that they only hand on. Some exporters carry every weight from trip to trip,
-which would hide from the compiler that it is a constant.
+"""Takes out of loops the values that they only hand on, and those that nothing needs.
+
+Some exporters carry every weight from trip to trip, which would hide from the compiler that it is a constant. They also
+carry each local variable, from a first value of another shape.
 """
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import replace
+from typing import Any
 
 from strida.ir.graph import Graph, Node
+from strida.ir.prune import pruned
 
 _FIRST_CARRIED = {"Loop": (2, 1), "While": (0, 0)}  # among the body's inputs, and among its outputs
 
 
 def without_carried_invariants(graph: Graph) -> Graph:
     nodes: list[Node] = []
+    read = graph.read()
     for node in graph.nodes:
         if node.subgraphs():
             inner = {key: without_carried_invariants(x) for key, x in node.attributes.items() if isinstance(x, Graph)}
             node = replace(node, attributes=node.attributes | inner)
-        nodes += _hoisted(node) if node.op in _FIRST_CARRIED else [node]
+        nodes += _hoisted(_without_dead(node, read)) if node.op in _FIRST_CARRIED else [node]
     return replace(graph, nodes=nodes)
+
+
+def _without_dead(loop: Node, read: Container[str]) -> Node:
+    first_in, first_out = _FIRST_CARRIED[loop.op]
+    body: Graph = loop.attributes["body"]
+    count = len(loop.inputs) - first_in
+    if (
+        any(len(graph.inputs) != len(loop.inputs) for graph in loop.subgraphs())
+        or len(loop.outputs) < count
+        or len(loop.attributes) != len(loop.subgraphs())
+    ):
+        return loop
+    dead = {number for number in range(count) if loop.outputs[number] not in read}
+    while dead:
+        outputs = [info for place, info in enumerate(body.outputs) if place - first_out not in dead]
+        graphs = loop.attributes | {"body": pruned(replace(body, outputs=outputs))}
+        used = {place - first_in for graph in graphs.values() for place in _used_inputs(graph)}
+        if dead.isdisjoint(used):
+            break
+        dead -= used
+    if not dead or len(dead) == len(loop.outputs):
+        return loop
+
+    def alive(items: list[Any], first: int) -> list[Any]:
+        return [item for place, item in enumerate(items) if place - first not in dead]
+
+    graphs = {key: replace(graph, inputs=alive(graph.inputs, first_in)) for key, graph in graphs.items()}
+    return replace(loop, inputs=alive(loop.inputs, first_in), outputs=alive(loop.outputs, 0), attributes=graphs)
+
+
+def _used_inputs(graph: Graph) -> list[int]:
+    read = graph.read()
+    return [place for place, info in enumerate(graph.inputs) if info.name in read]
 
 
 def _hoisted(loop: Node) -> list[Node]:

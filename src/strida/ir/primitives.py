@@ -75,13 +75,21 @@ class Suppress(Buffer):
 
 
 @dataclass(eq=False, repr=False)
-class Scatter(Buffer):
-    """A copy of `base` in which, one by one, each element at `offsets` is replaced by or combined with its update.
+class Update(Buffer):
+    """`base` with some elements replaced by updates, one after another, or combined with them by `op`.
 
-    The operands are (base, offsets, updates).
+    The operands are (base, offsets, updates). An update goes where `target` points, plus its offset. The result is a
+    copy of `base`, unless the aliasing pass finds that it can take its place.
     """
 
+    target: Region
     op: Combine | None
+    distinct: bool  # no two updates that matter go to the same element
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.storage: Buffer | None = None  # whose memory it takes over
+        self.constant &= not any(isinstance(size, Sym) for size in (*self.target.strides, self.target.offset))
 
 
 @dataclass(eq=False, repr=False)
@@ -136,7 +144,7 @@ class Pool(Sliding):
 
 
 @dataclass(eq=False, repr=False)
-class Slot(Buffer):
+class Variable(Buffer):
     """Storage that control flow writes: a branch's result, a loop-carried value or a loop's stacked output."""
 
     pure: ClassVar[bool] = False
@@ -144,7 +152,7 @@ class Slot(Buffer):
 
 @dataclass(eq=False, repr=False)
 class Write(Buffer):
-    """Copies its operand into a view of a Slot. It holds nothing itself."""
+    """Copies its operand into a view of a Variable. It holds nothing itself."""
 
     pure: ClassVar[bool] = False
     target: Tensor
@@ -152,7 +160,7 @@ class Write(Buffer):
 
 @dataclass(eq=False, repr=False)
 class Branch(Buffer):
-    """Runs the first scope if its first operand is true, else the second. The other operands are their Writes."""
+    """Runs the first scope if its first operand is true, else the second. The other operands are their roots."""
 
     pure: ClassVar[bool] = False
     scopes: tuple[Scope, Scope]
@@ -160,27 +168,43 @@ class Branch(Buffer):
 
 @dataclass(eq=False, repr=False)
 class Loop(Buffer):
-    """Runs `body` while `counter < trips` and `going` holds, swapping each pair of slots after every trip.
+    """Runs `body` while `counter < trips` and `going` holds, swapping each pair of variables after every trip.
 
-    Its operands are the Writes before and inside it. The body reads the first slot of a pair and writes the
-    second, so all carried values change together.
+    Its operands are the Writes before it and the roots of its body. The body reads the first variable of a pair and
+    writes the second, so all carried values change together. Afterwards the counter holds the number of trips.
     """
 
     pure: ClassVar[bool] = False
     body: Scope
     counter: Sym
     trips: Size | None
-    going: Slot | None
-    swaps: tuple[tuple[Slot, Slot], ...]
-    stacks: tuple[Slot, ...]  # filled one position per trip
+    going: Variable | None
+    swaps: tuple[tuple[Variable, Variable], ...]
+    filled: tuple[Variable, ...]  # a part in each trip
+
+
+@dataclass(eq=False, repr=False)
+class Measure(Buffer):
+    """Sets each of its symbols to an int64 scalar, all at once. Any further operand only has to come before it.
+
+    What uses a symbol does not name its Measure. Instead, the measures of a scope come first among its roots.
+    """
+
+    pure: ClassVar[bool] = False
+    symbols: tuple[Sym, ...]
 
 
 @dataclass(eq=False, repr=False)
 class After(Buffer):
-    """The content of `slot` once its operand, a Branch or Loop, has run."""
+    """The content of `variable` once its operand, a Branch or Loop, has run."""
 
     pure: ClassVar[bool] = False
-    slot: Slot
+    variable: Variable
+
+
+def scopes_of(buffer: Buffer) -> tuple[Scope, ...]:
+    """Those that it runs."""
+    return buffer.scopes if isinstance(buffer, Branch) else (buffer.body,) if isinstance(buffer, Loop) else ()
 
 
 def in_order(roots: Iterable[Buffer]) -> list[Buffer]:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from strida.ir.guards import at_most, less
+from strida.ir.guards import surely_at_most
 from strida.ir.sizes import Shape, Size, Sym, exact_quotient, hint, product, total, varies_in_run
 
 
@@ -118,9 +118,12 @@ def compose(outer: Region, inner: Region) -> Region | None:
                 return None
             pending.append((laps, stride * span))
             size = span
-        (high if less(0, step) else low)[digit] += (size - 1) * step
+        if varies_in_run(step):
+            return None
+        (high if surely_at_most(1, step) else low)[digit] += (size - 1) * step
         axes.append((size, step * digits[digit][1]))
-    if not all(at_most(0, a) and less(b, radix) for a, b, (radix, _) in zip(low, high, digits, strict=True)):
+    spans = zip(low, high, digits, strict=True)
+    if not all(surely_at_most(0, a) and surely_at_most(b + 1, radix) for a, b, (radix, _) in spans):
         return None
     offset = inner.offset + total(value * stride for value, (_, stride) in zip(start, digits, strict=True))
     return Region.of(axes[::-1], offset)

@@ -1,4 +1,4 @@
-"""Symbolic sizes: polynomials with integer coefficients over symbols, quotients and maxima.
+"""Symbolic sizes: polynomials with integer coefficients over symbols, quotients, minima and maxima.
 
 Each carries a `hint`, its value in the call that is being compiled. Arithmetic keeps a canonical form, so `==`
 says whether two sizes are equal for every call. To ask about this call only, see `strida.ir.guards`.
@@ -10,11 +10,11 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from strida import tuning
 
@@ -23,7 +23,9 @@ _remembered = functools.lru_cache(maxsize=1 << 14, typed=True)
 _LONGEST_TEXT = 120
 _FEW_RIVALS = 3  # trying all pairs in a maximum would take longer than evaluating them
 _FEW_TERMS = 16
+_DEEPEST_PROOF = 8  # atoms replaced by their bounds; each may double the work
 
+_serials = itertools.count()
 _shown_as_numbers = ContextVar("shown_as_numbers", default=False)
 
 
@@ -37,16 +39,25 @@ def shown_as_numbers() -> Iterator[None]:
         _shown_as_numbers.reset(token)
 
 
+Function: TypeAlias = Literal["floor", "max", "min"]
+
+
 @dataclass(frozen=True)
 class Atom:
     """A factor that polynomial arithmetic cannot look into."""
 
     text: str
     hint: int
-    # A "size" is at least 2, a "value" read from an input is any integer, a "counter" changes within a run.
-    kind: Literal["size", "value", "counter", "floor", "max"]
+    # A "size" is at least 2, and a "value" read from an input is any integer. A "measured" one is set during a run.
+    kind: Literal["size", "value", "measured"] | Function
     args: tuple[Size, ...] = ()
     typical: int = 0  # of a symbol; see `expected`
+    low: Size | None = None  # what is certain of a measured symbol
+    high: Size | None = None
+
+    @property
+    def bounds(self) -> tuple[Size | None, Size | None]:
+        return self.low, self.high
 
     def __hash__(self) -> int:
         return hash(self.text)
@@ -128,10 +139,15 @@ Size: TypeAlias = int | Sym
 Shape: TypeAlias = tuple[Size, ...]
 
 
-def symbol(
-    name: str, value: int, kind: Literal["size", "value", "counter"] = "size", typical: int = tuning.TYPICAL_LENGTH
-) -> Sym:
-    return Sym({(Atom(name, value, kind, (), 0 if kind == "counter" else typical),): 1})
+def symbol(name: str, value: int, kind: Literal["size", "value"] = "size", typical: int = tuning.TYPICAL_LENGTH) -> Sym:
+    return Sym({(Atom(name, value, kind, (), typical),): 1})
+
+
+def measured_symbol(stem: str, low: Size | None, high: Size | None, typical: int | None = None) -> Sym:
+    """A new symbol that a run will set. No call has given it a value yet, so its hint is only a guess."""
+    if typical is None:
+        typical = tuning.TYPICAL_LENGTH if high is None else min(max(expected(high) // 2, 2), tuning.TYPICAL_LENGTH)
+    return Sym({(Atom(f"#{stem}{next(_serials)}", typical, "measured", (), typical, low, high),): 1})
 
 
 def hint(size: Size) -> int:
@@ -190,30 +206,70 @@ def round_up(a: Size, multiple: int) -> Size:
 
 def maximum(sizes: Iterable[Size]) -> Size:
     """The largest of `sizes` in every call."""
+    return _extreme("max", 1, sizes)
+
+
+def minimum(sizes: Iterable[Size]) -> Size:
+    return _extreme("min", -1, sizes)
+
+
+def _extreme(kind: Function, sign: int, sizes: Iterable[Size]) -> Size:
+    ordered = sorted(set(sizes), key=lambda size: (-sign * hint(size), str(size)))
     rivals: list[Size] = []
-    for size in sorted(set(sizes), key=lambda size: (-hint(size), str(size))):
-        if not any(never_negative(rival - size) for rival in rivals[:_FEW_RIVALS]):
+    for size in ordered:
+        if not any(never_negative(sign * (rival - size)) for rival in rivals[:_FEW_RIVALS]):
             rivals.append(size)
-    if len(rivals) == 1:
-        return rivals[0]
-    return _function("max", f"max({', '.join(map(str, rivals))})", hint(rivals[0]), tuple(rivals))
+    if len(rivals) == 1 or (len(rivals) == 2 and never_negative(sign * (rivals[1] - rivals[0]))):
+        return rivals[-1]
+    return _function(kind, f"{kind}({', '.join(map(str, rivals))})", hint(rivals[0]), tuple(rivals))
 
 
 @_remembered
-def never_negative(size: Size) -> bool:
-    """Whether `size >= 0` is certain. False only means that the simple argument here does not show it."""
+def never_negative(size: Size, depth: int = _DEEPEST_PROOF) -> bool:
+    """Whether `size >= 0` is certain. False only means that the simple arguments here do not show it."""
     if isinstance(size, int):
         return size >= 0
     least = 0
     for atoms, factor in size.terms.items():
         if atoms and (factor < 0 or not all(_atom_never_negative(atom) for atom in atoms)):
-            return False
+            break
         least += factor * math.prod(2 if atom.kind == "size" else 0 for atom in atoms)
-    return least >= 0
+    else:
+        if least >= 0:
+            return True
+    return depth > 0 and varies_in_run(size) and _bounds_show_it(size, depth - 1)
 
 
 def _atom_never_negative(atom: Atom) -> bool:
-    return atom.kind != "value" and all(never_negative(arg) for arg in atom.args)
+    if atom.args:
+        return (any if atom.kind == "max" else all)(map(never_negative, atom.args))
+    return atom.kind == "size" or (atom.low is not None and never_negative(atom.low))
+
+
+def _bounds_show_it(size: Sym, depth: int) -> bool:
+    """Puts the bounds of one atom in its place. It takes the outermost, so that what lies inside can cancel."""
+    atom = max((atom for atoms in size.terms for atom in atoms if _varies(atom)), key=lambda x: (_nesting(x), x))
+    if any(atoms.count(atom) > 1 for atoms in size.terms):
+        return False
+    rest = _canonical({atoms: factor for atoms, factor in size.terms.items() if atom not in atoms})
+    slope = (size - rest) // Sym({(atom,): 1})
+    rising = never_negative(slope, depth)
+    if not rising and not never_negative(-slope, depth):
+        return False
+    match atom:
+        case Atom(kind="floor", args=(top, int(divisor))) if divisor > 0:
+            return never_negative(slope * (top - rising * (divisor - 1)) + rest * divisor + divisor - 1, depth)
+        case Atom(kind="max" | "min"):
+            one_will_do = rising == (atom.kind == "max")
+            return (any if one_will_do else all)(never_negative(slope * arg + rest, depth) for arg in atom.args)
+    bound = atom.low if rising else atom.high
+    return bound is not None and never_negative(slope * bound + rest, depth)
+
+
+@_remembered
+def _nesting(atom: Atom) -> int:
+    parts = [size for size in (*atom.args, atom.low, atom.high) if isinstance(size, Sym)]
+    return 1 + max((_nesting(inner) for size in parts for atoms in size.terms for inner in atoms), default=0)
 
 
 @_remembered
@@ -224,26 +280,40 @@ def symbols_in(size: Size) -> frozenset[Atom]:
     return found
 
 
-@_remembered
 def varies_in_run(size: Size) -> bool:
-    return isinstance(size, Sym) and any(atom.kind == "counter" for atom in symbols_in(size))
+    """Whether it depends on data or on a loop's counter, and not on the call's sizes alone."""
+    return isinstance(size, Sym) and bool(measured_in(size))
 
 
-def evaluate(size: Size, values: Mapping[str, int], done: dict[str, int] | None = None) -> int:
+@_remembered
+def measured_in(size: Size) -> frozenset[Atom]:
+    return frozenset(atom for atom in symbols_in(size) if atom.kind == "measured")
+
+
+def _varies(atom: Atom) -> bool:
+    return atom.kind == "measured" or any(map(varies_in_run, atom.args))
+
+
+def evaluate(size: Size, values: Mapping[str, Any], done: dict[str, Any] | None = None) -> Any:
+    """The values are integers, or arrays of them. So it takes maxima and quotients without branching."""
     if isinstance(size, int):
         return size
     result, done = 0, {} if done is None else done
     for atoms, factor in size.terms.items():
         for atom in atoms:
             if atom.args and atom.text not in done:
-                args = [evaluate(arg, values, done) for arg in atom.args]
-                if atom.kind == "max":
-                    done[atom.text] = max(args)
-                else:
-                    done[atom.text] = args[0] // args[1] if args[1] else 0
-            factor *= done[atom.text] if atom.args else values[atom.text]
-        result += factor
+                args = (evaluate(arg, values, done) for arg in atom.args)
+                done[atom.text] = functools.reduce(_FUNCTIONS[atom.kind], args)
+            factor = factor * (done[atom.text] if atom.args else values[atom.text])
+        result = result + factor
     return result
+
+
+_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "floor": lambda a, b: a // (b + (b == 0)) * (b != 0),
+    "max": lambda a, b: a + (b - a) * (b > a),
+    "min": lambda a, b: a + (b - a) * (b < a),
+}
 
 
 @_remembered
@@ -287,9 +357,11 @@ def _multiply(a: Sym, b: Size) -> Size:
     return _canonical(terms)
 
 
-def _function(kind: Literal["floor", "max"], text: str, value: int, args: tuple[Size, ...]) -> Sym:
+def _function(kind: Function, text: str, value: int, args: tuple[Size, ...]) -> Sym:
     if len(text) > _LONGEST_TEXT:  # nesting would make it grow without bound
         text = f"{kind}#{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    if any(map(varies_in_run, args)):  # guesses that cancel would make a tensor look empty
+        value = max(value, 2)
     return Sym({(Atom(text, value, kind, args),): 1})
 
 

@@ -16,11 +16,12 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from strida import tuning
 from strida.errors import ModelError
 from strida.ir.dtypes import BOOL, FLOAT32, INT64, Array, DType, is_half
-from strida.ir.guards import equal
+from strida.ir.guards import equal, is_zero, match
 from strida.ir.regions import Region
-from strida.ir.sizes import Shape, Size, Sym, hint, product
+from strida.ir.sizes import Shape, Size, Sym, hint, product, varies_in_run
 
 # The elementwise operations. `div` and `rem` truncate on integers and give 0 for a divisor of 0. `max` and `min`
 # pass NaN on, `round` takes ties to even, and `not`, `and`, `or` and `xor` are bitwise.
@@ -34,7 +35,7 @@ BITWISE = frozenset({"not", "and", "or", "xor", "shl", "shr"})
 # The rest have rules of their own:
 #   copy(x), cast(x), bitcast(x), where(condition, a, b)
 #   dequantize(q, scale, zero)   (q - zero) * scale in float32, kept whole so that integer kernels can find it
-#   check_index(index, size)     the index, counted from the end if negative; out of range, it fails the run
+#   check_index(index, size, n)  the index, plus n if it is negative; if that is not within the size, it fails the run
 #   gather(source, offset)       the element that lies `offset` further along source's buffer
 
 
@@ -51,6 +52,10 @@ class Place(NamedTuple):
 
 _TOP = Place()
 _place: ContextVar[Place] = ContextVar("place", default=_TOP)
+
+
+def current_scope() -> Scope | None:
+    return _place.get().scope
 
 
 @contextmanager
@@ -83,6 +88,7 @@ class Buffer:
     """A dense array and, in each subclass, the primitive that defines it."""
 
     pure: ClassVar[bool] = True  # the same operands always give the same content
+    stored_bytes = 0  # of the weights behind a constant
 
     dtype: DType
     shape: Shape
@@ -92,6 +98,17 @@ class Buffer:
         self.scope, self.origin = _place.get()
         self.size = product(self.shape)
         self.constant: bool = self.pure and isinstance(self.size, int) and all(x.is_constant for x in self.operands)
+        if self.constant and self.operands:
+            self.stored_bytes = min(sum(x.buffer.stored_bytes for x in self.operands), 2**40)
+            self.constant = not self.is_generated or self._largest_bytes() <= tuning.LARGEST_GENERATED_CONSTANT
+
+    @property
+    def is_generated(self) -> bool:
+        """Whether this constant is far larger than the weights that it comes from. A large one is left to the run."""
+        return self._largest_bytes() > tuning.MOST_CONSTANT_GROWTH * self.stored_bytes
+
+    def _largest_bytes(self) -> int:
+        return max([hint(self.size), *(hint(x.size) for x in self.operands)]) * self.dtype.itemsize
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}<{self.dtype}{list(self.shape)}>"
@@ -114,6 +131,10 @@ def attributes(buffer: Buffer) -> tuple[Any, ...]:
 class Constant(Buffer):
     array: Array
     identity: str = ""  # names a weight within its model, which saves hashing it
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.stored_bytes = self.array.nbytes
 
 
 @dataclass(eq=False, repr=False)
@@ -170,7 +191,7 @@ class Tensor:
 
     @property
     def is_empty(self) -> bool:
-        return any(equal(size, 0) for size in self.shape)
+        return any(is_zero(size) for size in self.shape)
 
     def axis(self, axis: int) -> int:
         """`axis` counted from the front."""
@@ -219,7 +240,7 @@ class Tensor:
             return self
         axes = [(1, 0)] * (len(shape) - self.rank) + self.region.axes
         if len(axes) == len(shape):
-            fits = [old == 1 or equal(old, new) for (old, _), new in zip(axes, shape, strict=True)]
+            fits = [old == 1 or match(old, new) for (old, _), new in zip(axes, shape, strict=True)]
             if all(fit or equal(old, 1) for fit, (old, _) in zip(fits, axes, strict=True)):
                 return self.view([(new, axes[i][1] if fits[i] else 0) for i, new in enumerate(shape)])
         raise ModelError(f"cannot broadcast {list(self.shape)} to {list(shape)}")
@@ -229,7 +250,7 @@ class Tensor:
         return self.view([(1 if stride == 0 else size, stride) for size, stride in self.region.axes])
 
     def reshape(self, shape: Sequence[Size]) -> Tensor:
-        if not equal(self.size, product(shape)):
+        if not match(self.size, product(shape)):
             raise ModelError(f"cannot reshape {list(self.shape)} to {list(shape)}")
         if self.is_empty:
             return empty(shape, self.dtype)
@@ -359,7 +380,7 @@ def constant(value: ArrayLike, dtype: DTypeLike | None = None, identity: str = "
 
 def empty(shape: Sequence[Size], dtype: DType) -> Tensor:
     """A tensor with a size of 0. No kernel ever sees one: whatever would make it returns this instead."""
-    return constant(np.zeros((), dtype)).view([(0 if equal(size, 0) else size, 0) for size in shape])
+    return constant(np.zeros((), dtype)).view([(0 if is_zero(size) else size, 0) for size in shape])
 
 
 def as_tensor(value: Operand, dtype: DType) -> Tensor:
@@ -382,8 +403,8 @@ def broadcast_shape(*shapes: Sequence[Size]) -> Shape:
             known = result[axis]
             if size == 1:
                 continue
-            if known != 1 and equal(known, size):
-                result[axis] = size if isinstance(size, int) else known
+            if known != 1 and match(known, size):
+                result[axis] = size if isinstance(size, int) or varies_in_run(known) else known
             elif equal(known, 1):
                 result[axis] = size
             elif not equal(size, 1):
@@ -405,7 +426,7 @@ def apply(op: str, *operands: Operand) -> Tensor:
 def compact_map(op: str, dtype: DType, operands: Sequence[Tensor]) -> Tensor:
     """A Map that computes nothing twice: along an axis where every operand repeats, so does the result."""
     shape = broadcast_shape(*(x.shape for x in operands))
-    if any(equal(size, 0) for size in shape):
+    if any(is_zero(size) for size in shape):
         return empty(shape, dtype)
     operands = [x.broadcast(shape) for x in operands]
     needed = [any(x.region.strides[axis] != 0 for x in operands) for axis in range(len(shape))]

@@ -1,4 +1,4 @@
-"""What an operator can ask of the plan that is being made, and the two ways in which it can end that plan."""
+"""What an operator can ask of the plan that is being made."""
 
 from __future__ import annotations
 
@@ -6,29 +6,21 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 from strida.ir.dtypes import Array
 from strida.ir.graph import Graph
+from strida.ir.guards import NeedsValue
 from strida.ir.primitives import Input
-from strida.ir.tensor import Buffer, Tensor, keeping_float32
-
-
-class NeedsValue(Exception):
-    """A size depends on data. The plan ends before this node, and the next one reads the value from its inputs.
-
-    `measured` are tensors of the operator's own making that the plan must compute before it ends.
-    """
-
-    def __init__(self, *measured: Tensor) -> None:
-        self.measured = measured
+from strida.ir.tensor import Buffer, Scope, Tensor, keeping_float32
 
 
 class NeedsHost(Exception):
-    """This node runs on the host, between two plans."""
+    """This node runs on the host, between two plans. The message says why."""
 
 
 def _unavailable(*_: object) -> Tensor:
-    raise NeedsValue
+    raise NeedsValue("it draws random numbers")
 
 
 @dataclass
@@ -40,8 +32,9 @@ class Context:
     # Set for each node:
     inline: Callable[[Graph, Sequence[Tensor]], list[Tensor]] = field(init=False)  # lowers one of its subgraphs
     first: bool = False  # no earlier node is in the plan, so ending it would not help
-    measurements: list[Tensor] = field(default_factory=list)  # what earlier plans measured for it
+    # The elements of tensors that decide shapes: those known now, and those that the run will load in some scope.
     known: dict[Buffer, Array] = field(default_factory=dict)
+    loaded: dict[tuple[Scope | None, Buffer, int], Any] = field(default_factory=dict)
 
     @contextmanager
     def active(self) -> Iterator[Context]:

@@ -11,26 +11,38 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from strida.errors import ModelError, index_error
-from strida.ir import guards
-from strida.ir.dtypes import Array, DType, is_float, is_integer
+from strida.ir import flow, guards
+from strida.ir.dtypes import INT64, Array, DType, is_float, is_integer
+from strida.ir.guards import NeedsValue
 from strida.ir.primitives import Input, Raster, Reduce
 from strida.ir.regions import Region
 from strida.ir.sizes import Size, Sym, hint, symbols_in, varies_in_run
-from strida.ir.tensor import Buffer, Iota, Map, Tensor
-from strida.ops.context import NeedsValue, current
+from strida.ir.tensor import Buffer, Iota, Map, Tensor, current_scope
+from strida.ops.context import current
 from strida.reference import value_of
 from strida.reference.elementwise import FUNCTIONS, cast
 
 SMALL = 64  # elements; anything larger is data, not a shape
+_FROM_DATA = "it must know a value that is computed from data"
+_LARGEST_LOADED = 2**31 - 1
+_DEEPEST_FORMULA = 32
 
 
 def known_sizes(x: Tensor | Sequence[int] | int) -> list[Size]:
-    """The elements of an integer tensor, or of an attribute that stands for one. They may be symbolic."""
+    """The elements of an integer tensor, or of an attribute that stands for one. They may be symbolic.
+
+    Those that are computed from data are measured during the run.
+    """
     if not isinstance(x, Tensor):
         return [int(item) for item in np.ravel(x)]
-    if is_float(x.dtype):
-        x = x.cast(np.int64)
-    return [item if isinstance(item, Sym) else int(item) for item in _elements(x)]
+    x = x.cast(INT64) if is_float(x.dtype) else x
+    try:
+        items = _elements(x)
+    except NeedsValue:
+        if guards.is_cautious() or not _is_small(x.size):
+            raise
+        items = [_measured_element(x.buffer, position) for position in _positions(x.region)]
+    return [item if isinstance(item, Sym) else int(item) for item in items]
 
 
 def known_size(x: Tensor | int) -> Size:
@@ -39,11 +51,12 @@ def known_size(x: Tensor | int) -> Size:
 
 def known_ints(x: Tensor | Sequence[int] | int) -> list[int]:
     """For axes, counts of outputs and the like, which a plan cannot leave open."""
-    return [guards.static(size) for size in known_sizes(x)]
+    items = _elements(x.cast(INT64) if is_float(x.dtype) else x) if isinstance(x, Tensor) else np.ravel(x)
+    return [guards.static(item) if isinstance(item, Sym) else int(item) for item in items]
 
 
 def known_int(x: Tensor | int) -> int:
-    return guards.static(known_size(x))
+    return guards.static(_only(known_ints(x)))
 
 
 def known_floats(x: Tensor | Sequence[float] | float) -> list[float]:
@@ -55,19 +68,9 @@ def known_bool(x: Tensor) -> bool:
     return bool(_only(known_ints(x)))
 
 
-def measure(count: Tensor) -> Size:
-    """An integer scalar that the operator itself computes from data, such as a number of matches, as a size."""
-    return measure_beside(count)[0]
-
-
-def measure_beside(count: Tensor, *results: Tensor) -> tuple[Size, list[Tensor]]:
-    """`measure`, and `results` as the plan that measured left them, so that they are not computed again."""
-    if count.is_constant:
-        return known_size(count), list(results)
-    measurements = current().measurements
-    if not measurements:
-        raise NeedsValue(count, *results)
-    return known_size(measurements.pop(0)), [measurements.pop(0) for _ in results]
+def measure(count: Tensor, most: Size | None = None) -> Size:
+    """A count that the operator itself computes from data, such as a number of matches, as a size."""
+    return known_size(count) if count.is_constant else flow.measure(count, 0, most)
 
 
 def _only(items: Sequence[Size]) -> Size:
@@ -98,17 +101,61 @@ def _missing(x: Tensor) -> list[Buffer]:
             order.append(buffer)
             continue
         small = max(hint(view.size), 0 if buffer.constant else hint(buffer.size)) <= SMALL
-        if varies_in_run(view.region.offset) or not (small or context.first):
-            raise NeedsValue
+        moves = varies_in_run(view.region.offset) and (guards.is_cautious() or not isinstance(buffer, Iota))
+        if moves or not (small or context.first):
+            raise NeedsValue(_FROM_DATA)
         if buffer in seen or buffer in context.known or buffer.constant:
             continue
         # A plan that depended on the floats that it computes with would fit no second call.
         readable = isinstance(buffer, Input) and (context.first or view is x or not is_float(buffer.dtype))
         if not (readable or isinstance(buffer, Map | Raster | Reduce)):
-            raise NeedsValue
+            raise NeedsValue(_FROM_DATA)
         seen.add(buffer)
         stack += [(view, True), *((operand, False) for operand in buffer.operands)]
     return order
+
+
+def _is_small(size: Size) -> bool:
+    return isinstance(size, int) and size <= SMALL
+
+
+def _measured_element(buffer: Buffer, position: Size, depth: int = _DEEPEST_FORMULA) -> Any:
+    """An element as a formula of integers that the run loads. Following the arithmetic back to where they first
+    appear shows how sizes are related: that a slice from i to i + 1 is at most one long, say.
+    """
+    key, loaded = (current_scope(), buffer, guards.static(position)), current().loaded
+    if key not in loaded:
+        x = Tensor(buffer, Region((), (), position))
+        try:
+            loaded[key] = _formula(x, depth)
+        except NeedsValue:
+            if not is_integer(x.dtype):
+                raise
+            loaded[key] = size = flow.measure(x, 0 if x.dtype.kind == "u" and x.dtype.itemsize < 8 else None)
+            guards.within(-_LARGEST_LOADED * (x.dtype.kind == "i"), size)  # so that arithmetic on it cannot wrap
+            guards.within(size, _LARGEST_LOADED)
+    return loaded[key]
+
+
+def _formula(x: Tensor, depth: int) -> Any:
+    buffer, position = x.buffer, guards.static(x.region.offset)
+    try:
+        return _elements(x)[0]
+    except NeedsValue:
+        if not depth or not _is_small(buffer.size):
+            raise
+
+    def element(source: Tensor, index: int) -> Any:
+        place = _positions(source.region)[index]
+        return place if isinstance(source.buffer, Iota) else _measured_element(source.buffer, place, depth - 1)
+
+    if isinstance(buffer, Raster):
+        parts = zip(buffer.operands, map(_positions, buffer.targets), strict=True)
+        return next(element(source, places.index(position)) for source, places in parts if position in places)
+    if not isinstance(buffer, Map) or buffer.op not in _FOLLOWED or any(y.dtype.itemsize < 4 for y in buffer.operands):
+        raise NeedsValue(_FROM_DATA)
+    args = [element(source, position) for source in buffer.operands]
+    return _apply(buffer, buffer.op, [source.dtype for source in buffer.operands], *args)
 
 
 def _positions(region: Region) -> list[Size]:
@@ -164,10 +211,11 @@ class _Ratio(NamedTuple):
 def _truncated(a: Size, b: Size) -> Size:
     if guards.equal(b, 0):
         return 0
-    sign_a, sign_b = (1 if guards.at_most(0, size) else -1 for size in (a, b))
+    sign_a, sign_b = (1 if guards.within(0, size) else -1 for size in (a, b))
     return (a * sign_a) // (b * sign_b) * (sign_a * sign_b)
 
 
+_FOLLOWED = {"copy", "cast", "neg", "abs", "add", "sub", "mul", "div", "max", "min", "floor", "ceil"}
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     "neg": operator.neg,
     "abs": lambda a: guards.larger(a, -a),
@@ -191,10 +239,10 @@ def _apply(buffer: Buffer, op: str, dtypes: Sequence[DType], *args: Any) -> Any:
     if op == "where":
         return args[1] if args[0] else args[2]
     if op == "check_index":
-        index, size = args
-        if not (guards.at_most(-size, index) and guards.less(index, size)):
-            raise index_error(buffer.origin)
-        return index + size if guards.less(index, 0) else index
+        index, size, wrap = args
+        if not (guards.within(-wrap, index) and guards.within(index + 1, size)):
+            raise index_error(buffer.origin, index, size)
+        return index + guards.if_negative(index, wrap)
     if any(isinstance(arg, Sym | _Ratio) for arg in args):
         result = _symbolic(op, dtypes[0], buffer.dtype, args)
         if result is not None:
@@ -217,7 +265,7 @@ def _symbolic(op: str, source: DType, target: DType, args: Sequence[Any]) -> Any
         if target == np.bool_:
             return not guards.equal(args[0], 0)
         fits = target.kind in "if" and target.itemsize >= 4
-        if not fits or not (guards.at_most(-(2**24), args[0]) and guards.at_most(args[0], 2**24)):
+        if not fits or not (guards.within(-(2**24), args[0]) and guards.within(args[0], 2**24)):
             return None
         return _Ratio(args[0], 1) if is_float(target) else args[0]
     if op == "div" and isinstance(args[1], float) and args[1] and (1 / args[1] * args[1] == 1):
@@ -251,5 +299,5 @@ def _pinned(value: Any) -> Any:
     if not isinstance(value, Sym):
         return value
     if not current().first and any(atom.kind == "value" for atom in symbols_in(value)):
-        raise NeedsValue  # cheaper than a plan for every value of an input
+        raise NeedsValue(_FROM_DATA)  # cheaper than a plan for every value of an input
     return guards.static(value)

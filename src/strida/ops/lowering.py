@@ -9,26 +9,29 @@ from typing import Any
 import numpy as np
 
 from strida.errors import ModelError, UnsupportedError
+from strida.ir import flow, guards
 from strida.ir.dtypes import FLOAT32, STRING
 from strida.ir.graph import Graph, Node, TensorInfo
+from strida.ir.guards import NeedsValue
+from strida.ir.sizes import varies_in_run
 from strida.ir.tensor import Tensor, constant, placed
 from strida.ops import functions
 from strida.ops.blame import blaming
-from strida.ops.context import Context, NeedsHost, NeedsValue, current
+from strida.ops.context import Context, NeedsHost, current
 from strida.ops.registry import host_step_of, lowering_of
-from strida.reference import value_of
+from strida.reference import Evaluator, value_of
 
 
-class Outline:
+class GraphAnalysis:
     """What is true of a graph in every call: which names are constant, and when each is last needed."""
 
-    def __init__(self, graph: Graph, outer: Outline | None = None, path: str = "") -> None:
+    def __init__(self, graph: Graph, outer: GraphAnalysis | None = None, path: str = "") -> None:
         self.graph, self.outer, self.path = graph, outer, path
         self.defined = graph.defined()
         self.weights = {name: array for name, array in graph.initializers.items() if name not in graph.state}
         self.foldable: dict[str, int] = {}  # the index of the node that makes each, from constants alone
         self.last_use: dict[str, int] = {}
-        self._inner: dict[Graph, Outline] = {}
+        self._inner: dict[Graph, GraphAnalysis] = {}
         for index, node in enumerate(graph.nodes):
             reads, lowering = node.reads(), lowering_of(node)
             self.last_use |= dict.fromkeys(reads, index)
@@ -44,10 +47,10 @@ class Outline:
     def is_folded(self, node: Node) -> bool:
         return any(name in self.foldable for name in node.outputs)
 
-    def inner(self, graph: Graph, label: str) -> Outline:
-        """The outline of a subgraph. `label` tells it from its siblings, the same way in every process."""
+    def inner(self, graph: Graph, label: str) -> GraphAnalysis:
+        """The analysis of a subgraph. `label` tells it from its siblings, the same way in every process."""
         if graph not in self._inner:
-            self._inner[graph] = Outline(graph, self, f"{self.path}/{label}")
+            self._inner[graph] = GraphAnalysis(graph, self, f"{self.path}/{label}")
         return self._inner[graph]
 
 
@@ -55,29 +58,29 @@ class Environment:
     """The tensors of one graph, by name. Constants are lowered when first read; `feed` supplies the rest."""
 
     def __init__(
-        self, outline: Outline, feed: Callable[[str], Tensor], outer: Environment | None = None, caller: str = ""
+        self, analysis: GraphAnalysis, feed: Callable[[str], Tensor], outer: Environment | None = None, caller: str = ""
     ) -> None:
-        self.outline, self.feed = outline, feed
+        self.analysis, self.feed = analysis, feed
         self.caller = caller  # in a function's body: the model's own node, which stands for all the nodes here
-        self.outer = outer or (Environment(outline.outer, feed) if outline.outer else None)
+        self.outer = outer or (Environment(analysis.outer, feed) if analysis.outer else None)
         self.tensors: dict[str, Tensor] = {}
 
     def __getitem__(self, name: str) -> Tensor:
-        outline = self.outline
+        analysis = self.analysis
         if name in self.tensors:
             return self.tensors[name]
-        if name not in outline.defined and self.outer:
+        if name not in analysis.defined and self.outer:
             return self.outer[name]
-        if name in outline.weights:
-            self.tensors[name] = constant(outline.weights[name], identity=f"{outline.path}:{name}")
-        elif name in outline.foldable:
+        if name in analysis.weights:
+            self.tensors[name] = constant(analysis.weights[name], identity=f"{analysis.path}:{name}")
+        elif name in analysis.foldable:
             self._fold(name)
         else:
             self.tensors[name] = self.feed(name)
         return self.tensors[name]
 
     def _fold(self, name: str) -> None:
-        nodes, foldable = self.outline.graph.nodes, self.outline.foldable
+        nodes, foldable = self.analysis.graph.nodes, self.analysis.foldable
         needed, pending = set(), [name]
         while pending:
             name = pending.pop()
@@ -95,32 +98,34 @@ class Environment:
 
     def lower(self, index: int) -> None:
         """Lowers one node. Raises NeedsValue or NeedsHost if the plan has to end before it."""
-        node = self.outline.graph.nodes[index]
+        node = self.analysis.graph.nodes[index]
         inputs = [self[name] if name else None for name in node.inputs]
         if any(x is not None and x.dtype == STRING for x in inputs):
-            raise NeedsHost
+            raise NeedsHost("it takes strings")
+        if guards.is_cautious() and any(x is not None and varies_in_run(x.size) for x in inputs):
+            raise NeedsValue("it takes a tensor whose size depends on data")
 
         def inline(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
             label = next((key for key, value in node.attributes.items() if value is graph), None)
-            outline = self.outline.inner(graph, f"{index}.{label}") if label else Outline(graph)
+            analysis = self.analysis.inner(graph, f"{index}.{label}") if label else GraphAnalysis(graph)
             caller = self.caller or ("" if label else node.label)
-            return Environment(outline, self.feed, self if label else None, caller).call(arguments)
+            return Environment(analysis, self.feed, self if label else None, caller).call(arguments)
 
         self.tensors.update(zip(node.outputs, lower_node(node, inputs, inline, self.caller), strict=False))
 
     def call(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         """Lowers the whole graph in one piece. A plan cannot end inside it, so then the host must run it."""
-        graph, context = self.outline.graph, current()
+        graph, context = self.analysis.graph, current()
         if len(arguments) != len(graph.inputs):
             raise ModelError(f'the subgraph "{graph.name}" takes {len(graph.inputs)} inputs, not {len(arguments)}')
         self.tensors.update(zip((info.name for info in graph.inputs), arguments, strict=True))
         first, context.first = context.first, False
         try:
             for index, node in enumerate(graph.nodes):
-                if not self.outline.is_folded(node):
+                if not self.analysis.is_folded(node):
                     self.lower(index)
-        except NeedsValue:
-            raise NeedsHost from None
+        except NeedsValue as need:
+            raise NeedsHost(f"{node.label} is inside it, and {need}") from None
         finally:
             context.first = first
         return [self[info.name] for info in graph.outputs]
@@ -134,7 +139,7 @@ def lower_node(
 ) -> list[Tensor]:
     lowering, context = lowering_of(node), current()
     if lowering is None and host_step_of(node):
-        raise NeedsHost
+        raise NeedsHost("it works on strings, sequences or optionals")
 
     def infos() -> list[TensorInfo | None]:
         return [None if x is None else info_of(x) for x in inputs]
@@ -166,16 +171,20 @@ def run_on_host(node: Node, arrays: Sequence[Any]) -> list[Any]:
             return step(node, arrays)
     if any(name and not isinstance(x, np.ndarray) for name, x in zip(node.inputs, arrays, strict=True)):
         raise ModelError(f"{node.label}: needs tensors, but got a sequence or an empty optional")
-    with without_inputs():
+    with without_inputs() as measures:
         results = lower_node(node, [None if x is None else constant(x) for x in arrays], _no_subgraphs)
-        return [np.array(value_of(x)) for x in results]
+        return [np.array(x) for x in Evaluator({}, {}).run([*measures, *results])[len(measures) :]]
 
 
 @contextmanager
-def without_inputs() -> Iterator[None]:
-    """A context for lowering constants alone."""
-    with Context(read_input=lambda buffer: np.empty(0), first=True).active():
-        yield
+def without_inputs() -> Iterator[list[Tensor]]:
+    """A context for lowering constants alone. It gives their Measures."""
+    with (
+        guards.recording(cautious=True),
+        flow.measuring() as measures,
+        Context(lambda _: np.empty(0), first=True).active(),
+    ):
+        yield measures
 
 
 def _no_subgraphs(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:

@@ -10,17 +10,21 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from strida import tuning
 from strida.ir import primitives as p
 from strida.ir.estimates import may_reach
 from strida.ir.regions import Region, common_shape, compose
-from strida.ir.sizes import Shape, Size, expected, product, total
+from strida.ir.sizes import Shape, Size, expected, product, total, varies_in_run
 from strida.ir.tensor import COMPARISONS, Buffer, Map, Scope, Tensor
 from strida.ir.term import Term
 from strida.passes.formula import Formula
 from strida.passes.rewrite import is_whole
 from strida.passes.schedule import Anchor, Control, Group, Step
+
+_SEVERAL_READERS = "several kernels read it, or one does through different views"
+_NO_STRIDES = "no strides describe its reader's view of its operands"
 
 
 @dataclass(eq=False)
@@ -49,18 +53,22 @@ class Cluster:
         return self.target is buffer and len(self.reads) == 1
 
 
-def fuse(results: Sequence[Tensor], most_buffers: int = tuning.FUSION_MOST_READS) -> tuple[list[Step], list[Buffer]]:
-    """The steps that compute `results`, and for each result a dense buffer of its own that the steps write.
+class Fused(NamedTuple):
+    steps: list[Step]
+    results: list[Buffer]  # for each root, a dense buffer of its own that the steps write; a Measure stands for itself
+    missed: dict[Buffer, str]  # why each other buffer had to reach memory
 
-    A formula stops growing once it loads from `most_buffers` buffers, which one last operation may exceed by two.
-    """
-    outputs: list[Buffer] = []
-    for x in results:
+
+def fuse(roots: Sequence[Tensor], device: int = 0, most_buffers: int = tuning.FUSION_MOST_READS) -> Fused:
+    """A formula stops growing once it loads from `most_buffers` buffers, which one last operation may exceed by two."""
+    results: dict[Buffer, None] = {}
+    for x in roots:
         computed = x.buffer.operands and x.buffer.pure and not x.buffer.constant
-        own = computed and is_whole(x) and x.buffer not in outputs
-        outputs.append(x.buffer if own else x.copy().buffer)
-        outputs[-1].constant = False  # even a constant has to be written to the caller's array
-    return _Fuser(outputs, most_buffers).steps(), outputs
+        own = isinstance(x.buffer, p.Measure) or (computed and is_whole(x) and x.buffer not in results)
+        result = x.buffer if own else x.copy().buffer
+        result.constant, results[result] = False, None  # even a constant has to be written to the caller's array
+    fuser = _Fuser(list(results), most_buffers)
+    return Fused(fuser.steps(device), list(results), {x: why for x, why in fuser.missed.items() if x not in results})
 
 
 class _Fuser:
@@ -68,6 +76,7 @@ class _Fuser:
         self.most_buffers = most_buffers
         self.readers: dict[Buffer, list[Read]] = defaultdict(list)
         self.in_memory = set(outputs)  # read by something that cannot fuse
+        self.missed: dict[Buffer, str] = {}
         self.clusters: list[Cluster] = []
         self.order = [buffer for buffer in p.in_order(outputs) if buffer.operands and not buffer.constant]
         self.positions = {buffer: position for position, buffer in enumerate(self.order)}
@@ -87,7 +96,7 @@ class _Fuser:
                     self.start(buffer, source, Tensor(buffer, target))
             case p.Write():
                 self.start(buffer, buffer.operands[0], buffer.target)
-            case p.Scatter():
+            case p.Update():
                 self.alone(buffer)
                 self.start(buffer, buffer.operands[0], buffer.tensor)
                 self.in_memory.update(x.buffer for x in buffer.operands[1:])
@@ -96,7 +105,7 @@ class _Fuser:
                 self.in_memory.update(x.buffer for x in buffer.operands)
             case Anchor():  # it picks its epilogue once all the clusters are complete
                 self.in_memory.update(x.buffer for x in buffer.operands)
-            case p.Branch():
+            case p.Branch() | p.Measure():
                 self.in_memory.add(buffer.operands[0].buffer)
 
     def store(self, buffer: Map | p.Reduce) -> None:
@@ -137,6 +146,15 @@ class _Fuser:
         fusable = buffer not in self.in_memory and all(cluster.scope is buffer.scope for cluster, _ in views)
         return list(views.values()) if fusable else []
 
+    def miss(self, buffer: Buffer, why: str) -> bool:
+        """Notes why `buffer` stays apart from its readers, and gives False."""
+        if buffer in self.in_memory:
+            why = "its reader needs it in memory"
+        elif any(read.cluster.scope is not buffer.scope for read in self.readers[buffer]):
+            why = "it is read inside a branch or loop"
+        self.missed[buffer] = why
+        return False
+
     def is_full(self, cluster: Cluster) -> bool:
         if not self.most_buffers <= len(cluster.reads) <= tuning.FUSION_MOST_READS:
             return len(cluster.reads) > tuning.FUSION_MOST_READS
@@ -147,21 +165,23 @@ class _Fuser:
         """Moves the computation of `buffer` into the clusters that read it, if all of them can take it."""
         views = self.views(buffer)
         if not views or (len(views) > 1 and not _is_cheaper_again(buffer)):
-            return False
+            return self.miss(buffer, _SEVERAL_READERS)
         if isinstance(buffer, p.Reduce):
-            return self.join_reduction(buffer, views[0])
+            return self.join_reduction(buffer, views[0]) or self.miss(buffer, "its reader does not go along its rows")
         shapes = {reads[0].cluster: reads[0].cluster.shape for reads in views}
         plans = []
         for reads in views:
             cluster, view = reads[0].cluster, reads[0].region
-            if self.is_full(cluster) or not (_is_cheaper_again(buffer) or _wastes_nothing(view, buffer)):
-                return False
+            if self.is_full(cluster):
+                return self.miss(buffer, "its reader's kernel is full")
+            if not (_is_cheaper_again(buffer) or _wastes_nothing(view, buffer)):
+                return self.miss(buffer, "its reader would compute each element several times")
             own = cluster.is_only(buffer)
             regions = [x.region if own else compose(view, x.region) for x in buffer.operands]
             composed = [region for region in regions if region is not None]
             shape = common_shape(composed, shapes[cluster]) if len(composed) == len(regions) else None
             if shape is None and not own:
-                return False
+                return self.miss(buffer, _NO_STRIDES)
             shapes[cluster] = buffer.shape if shape is None else shape
             plans.append((reads, composed))
         for reads, composed in plans:
@@ -200,14 +220,17 @@ class _Fuser:
             read.operands = operands
         if isinstance(buffer, Map) and buffer.op == "gather":
             self.in_memory.add(buffer.operands[0].buffer)
-        if cluster.reads[0] in reads and not isinstance(cluster.target, p.Slot):
+        place_is_known = not isinstance(cluster.target, p.Variable) and not varies_in_run(cluster.target.size)
+        if cluster.reads[0] in reads and place_is_known and not varies_in_run(cluster.write.offset):
             cluster.position = self.positions[buffer]  # a part of a concat is written as soon as it can be
 
     def attach(self, anchor: Anchor) -> bool:
         """Makes the one cluster that reads `anchor` its epilogue, iterating in the anchor's order."""
         views = self.views(anchor)
-        if len(views) != 1 or (cluster := views[0][0].cluster).anchor or cluster.inner is not None:
-            return False
+        if len(views) != 1:
+            return self.miss(anchor, _SEVERAL_READERS)
+        if (cluster := views[0][0].cluster).anchor or cluster.inner is not None:
+            return self.miss(anchor, "its reader already follows another product, or reduces")
         back = views[0][0].region.inverse(anchor.size)
         leaves = [read for read in cluster.reads if read.operands is None]
         moved = [back and compose(back, region) for region in (cluster.write, *(read.region for read in leaves))]
@@ -217,21 +240,20 @@ class _Fuser:
         if shape is not None and columns == 1:
             shape = (*shape, 1)
         if shape is None or shape[-1] != columns:
-            return False
+            return self.miss(anchor, _NO_STRIDES)
         cluster.anchor, cluster.shape, cluster.write = anchor, shape if len(shape) > 1 else (1, *shape), regions[0]
         for read, region in zip(leaves, regions[1:], strict=True):
             read.region = region
         return True
 
-    def steps(self) -> list[Step]:
+    def steps(self, device: int) -> list[Step]:
         timeline: list[tuple[int, Scope | None, Step]] = [
-            (d.position, d.scope, _finish(d)) for d in self.clusters[::-1]
+            (d.position, d.scope, _finish(d, device)) for d in self.clusters[::-1]
         ]
         blocks: dict[Scope | None, list[Step]] = defaultdict(list)
         for buffer in self.order:
-            if isinstance(buffer, p.Branch | p.Loop):
-                scopes = buffer.scopes if isinstance(buffer, p.Branch) else (buffer.body,)
-                control = Control(buffer, [blocks[scope] for scope in scopes])
+            if isinstance(buffer, p.Branch | p.Loop | p.Measure):
+                control = Control(buffer, [blocks[scope] for scope in p.scopes_of(buffer)], device)
                 timeline.append((self.positions[buffer], buffer.scope, control))
         for _, scope, step in sorted(timeline, key=lambda entry: entry[0]):
             blocks[scope].append(step)
@@ -257,7 +279,7 @@ def _wastes_nothing(view: Region, buffer: Buffer) -> bool:
     return all(stride != 0 for _, stride in axes) and expected(visited) <= expected(buffer.size)
 
 
-def _finish(cluster: Cluster) -> Group:
+def _finish(cluster: Cluster, device: int) -> Group:
     """Writes the cluster's tree of reads as a formula, with every region in the cluster's final shape."""
     shape, formula = cluster.shape or (1,), Formula()
     members: dict[Buffer, None] = {cluster.anchor: None} if cluster.anchor else {}
@@ -295,4 +317,4 @@ def _finish(cluster: Cluster) -> Group:
     assert bool(inner) == (cluster.inner is not None), "a row is a whole number of axes"
     origins = list(dict.fromkeys(buffer.origin for buffer in members or [cluster.target] if buffer.origin))
     flops = total(buffer.flops for buffer in members)
-    return Group(cluster.anchor, formula, arranged(cluster.target, cluster.write), inner, flops, origins)
+    return Group(cluster.anchor, formula, arranged(cluster.target, cluster.write), inner, flops, origins, device)

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from strida.ir.primitives import After, Branch, Loop
-from strida.ir.sizes import Size
+from strida.ir.primitives import After, Branch, Loop, Measure, Update
+from strida.ir.sizes import Size, total
 from strida.ir.tensor import Buffer, Tensor
 from strida.passes.formula import Formula
 
@@ -40,30 +40,71 @@ class Group:
     inner: int  # how many trailing axes its reductions cover
     flops: Size
     origins: list[str]
+    device: int = 0  # among the model's devices, of which the CPU is the first
+    conditions: tuple[Size, ...] = ()  # it runs only if none of these is negative
 
     @property
     def tensors(self) -> list[Tensor]:
         return [*(self.anchor.operands if self.anchor else ()), *self.formula.reads, self.write]
 
+    @property
+    def bytes_moved(self) -> Size:
+        """Each operand and the result, counted once."""
+        moved = (
+            [*self.anchor.operands[1:], self.anchor.operands[2]] if isinstance(self.anchor, Update) else self.tensors
+        )
+        return total(x.unbroadcast().size * x.dtype.itemsize for x in moved)
 
-@dataclass
+
+@dataclass(eq=False)
 class Control:
-    primitive: Branch | Loop
-    blocks: list[list[Step]]  # then and else, or the body
+    primitive: Branch | Loop | Measure
+    blocks: list[list[Step]]  # then and else, the body, or none
+    device: int = 0
+
+    @property
+    def scalars(self) -> Sequence[Tensor]:
+        """What the interpreter itself reads."""
+        if isinstance(self.primitive, Loop):
+            return [self.primitive.going.tensor] if self.primitive.going else []
+        return self.primitive.operands[: len(self.primitive.symbols) if isinstance(self.primitive, Measure) else 1]
 
 
-Step: TypeAlias = Group | Control
+@dataclass(eq=False)
+class Transfer:
+    """Copies a buffer from one device to another."""
+
+    source: Buffer
+    source_device: int
+    target: Buffer
+    device: int
+
+
+@dataclass(eq=False)
+class Checkpoint:
+    """State is about to change. If the run ends badly from here on, `undo` puts it back."""
+
+    undo: Group
+
+
+Step: TypeAlias = Group | Control | Transfer | Checkpoint
+
+
+def walk(steps: Sequence[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        for block in step.blocks if isinstance(step, Control) else ():
+            yield from walk(block)
 
 
 def groups_in(steps: Sequence[Step]) -> Iterator[Group]:
-    for step in steps:
-        if isinstance(step, Group):
-            yield step
-        else:
-            for block in step.blocks:
-                yield from groups_in(block)
+    for step in walk(steps):
+        if isinstance(step, Group | Checkpoint):
+            yield step if isinstance(step, Group) else step.undo
 
 
 def storage_of(buffer: Buffer) -> Buffer:
     """The buffer whose memory holds this one."""
-    return buffer.slot if isinstance(buffer, After) else buffer
+    if isinstance(buffer, Update):
+        return buffer.storage or buffer
+    return buffer.variable if isinstance(buffer, After) else buffer

@@ -51,7 +51,7 @@ class Evaluator:
     def run(self, results: Sequence[Tensor]) -> list[Array]:
         self.unread.update(x.buffer for x in results)
         for buffer in p.in_order(x.buffer for x in results):
-            if not isinstance(buffer, p.Input | p.Slot | Iota):
+            if not isinstance(buffer, p.Input | p.Variable | Iota):
                 self.scopes.setdefault(None if buffer.constant else buffer.scope, []).append(buffer)
                 self.unread.update(x.buffer for x in buffer.operands)
         with np.errstate(all="ignore"):
@@ -74,13 +74,13 @@ class Evaluator:
                     self.arrays.pop(x.buffer, None)
 
     def size(self, size: Size) -> int:
-        return evaluate(size, self.values)
+        return int(evaluate(size, self.values))
 
     def shape(self, shape: Sequence[Size]) -> tuple[int, ...]:
         return tuple(map(self.size, shape))
 
     def storage(self, buffer: Buffer) -> Array:
-        if isinstance(buffer, p.Slot) and buffer not in self.arrays:
+        if isinstance(buffer, p.Variable) and buffer not in self.arrays:
             self.arrays[buffer] = np.zeros(self.shape(buffer.shape), buffer.dtype)
         return self.arrays[buffer]
 
@@ -135,17 +135,22 @@ class Evaluator:
                 self.run_scope(buffer.scopes[0 if self.read(buffer.operands[0]).item() else 1])
             case p.Loop():
                 self.loop(buffer)
+            case p.Measure():
+                sizes = [self.read(x).item() for x in buffer.operands[: len(buffer.symbols)]]
+                self.values.update(zip(map(str, buffer.symbols), sizes, strict=True))
             case p.After():
-                return self.storage(buffer.slot).copy()
+                return self.storage(buffer.variable).copy()
             case _:
                 return self.arithmetic(buffer, [self.read(x) for x in buffer.operands])
         return 0
 
     def loop(self, loop: p.Loop) -> None:
-        for trip in itertools.count() if loop.trips is None else range(self.size(loop.trips)):
+        for trip in itertools.count():
+            self.values[str(loop.counter)] = trip
+            if loop.trips is not None and trip >= self.size(loop.trips):
+                return
             if loop.going and not self.storage(loop.going).item():
                 return
-            self.values[str(loop.counter)] = trip
             self.run_scope(loop.body)
             for old, new in loop.swaps:
                 self.arrays[old], self.arrays[new] = self.storage(new), self.storage(old)
@@ -158,9 +163,9 @@ class Evaluator:
             case Map(op="bitcast"):
                 return x.view(buffer.dtype)
             case Map(op="check_index"):
-                if ((x < -args[1]) | (x >= args[1])).any():
-                    raise index_error(buffer.origin)
-                return np.where(x < 0, x + args[1], x)
+                if (outside := (x < -args[2]) | (x >= args[1])).any():
+                    raise index_error(buffer.origin, x[outside][0], args[1][outside][0])
+                return np.where(x < 0, x + args[2], x)
             case Map():
                 return FUNCTIONS[buffer.op](*args)
             case p.Reduce():
@@ -175,12 +180,12 @@ class Evaluator:
             case p.Suppress():
                 kept = survivors(x, args[1], args[2], args[3], self.size(buffer.limit))
                 return np.pad([len(kept), *kept], (0, shape[0] - 1 - len(kept)))
-            case p.Scatter():
-                result = x.flatten()
+            case p.Update():
+                result, places = x.flatten(), (self.positions(buffer.target) + args[1]).ravel()
                 if buffer.op:
-                    _COMBINE[buffer.op].at(result, args[1].ravel(), args[2].ravel())
+                    _COMBINE[buffer.op].at(result, places, args[2].ravel())
                 else:
-                    result[args[1].ravel()] = args[2].ravel()
+                    result[places] = args[2].ravel()
                 return result
             case p.MatMul():
                 return cast(_multiply(_for_blas(x), _for_blas(args[1])), buffer.dtype)

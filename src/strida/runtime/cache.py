@@ -1,6 +1,6 @@
 """The folder in which compiled models are kept between processes: one subfolder, or entry, for each.
 
-Files appear in one step and never change, so processes need no locks. Each carries a checksum. Whatever goes wrong
+Files appear in one step and never change, so readers need no locks. Each carries a checksum. Whatever goes wrong
 here only means that something is compiled again.
 """
 

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from strida.errors import InputError
-from strida.executable.run import Backend, Run, SharingBackend, StoringBackend
 from strida.formats.files import ModelFile
 from strida.ir.dtypes import Array
 from strida.ir.graph import Graph
 from strida.lazy import lazy
 from strida.runtime import cache
+from strida.runtime.backend import Backend, NativeBackend
 from strida.runtime.inputs import Shapes
 from strida.runtime.locks import Lock
-from strida.runtime.placement import PlacedBackend
-from strida.runtime.plan import Position
-from strida.runtime.segment import Segment
+from strida.runtime.program import Program
+from strida.runtime.run import Run
+from strida.runtime.segment import BoundPlan, Segment
 from strida.runtime.shortcuts import Shortcuts
 from strida.runtime.store import Interface, Store
 
@@ -34,28 +35,33 @@ class EntryPoint(NamedTuple):
 class Compiled:
     """While the cache has a plan for every call, the model's file is never parsed and the compiler never imported."""
 
-    def __init__(self, source: Graph | ModelFile, backend: Backend, entry: EntryPoint) -> None:
-        self.backend, self.entry = backend, entry
+    def __init__(
+        self, source: Graph | ModelFile, backend: Backend, entry: EntryPoint, placement: Mapping[str, str] | None = None
+    ) -> None:
+        self.backend, self.entry, self.placement = backend, entry, dict(placement or {})
         self.store: Store | None = None
-        home = backend.backends[backend.home] if isinstance(backend, PlacedBackend) else backend
-        self.sharing = home if isinstance(home, SharingBackend) else None
         self._reading = Lock()
         self._source = self._prepared(source) if isinstance(source, Graph) else source  # a file until it is read
         interface = self._open_store(source) if isinstance(source, ModelFile) else self._interface()
         self.inputs, self.outputs, state, self.metadata, signatures = interface
         self.signatures = signatures if isinstance(source, ModelFile) else ()
         self._file = source if self.signatures else None
-        self._siblings = dict[str, Compiled]()
-        self.results = [*(info.name for info in self.outputs), *state.values()]
-        self.initial_state: dict[str, Array] = {name: self.graph.initializers[name].copy() for name in state}
-        self.first = Segment(self.store, ("", Position(0)))
-        self.shortcuts = Shortcuts(self.inputs, state, self.results)
+        self._siblings: dict[str, Compiled] = {}
+        self.initial_state: dict[str, Array] = {name: self.graph.initializers[name] for name in state}
+        self.first = Segment(self.store, ("", 0, False))
+        self.shortcuts = Shortcuts(self.inputs, state)
+        self.expects_wrongly = False  # a plan's expectation has failed on a valid call, so all calls are now cautious
+
+    @property
+    def is_read(self) -> bool:
+        """Whether the file has been parsed."""
+        return isinstance(self._source, Graph)
 
     def _open_store(self, file: ModelFile) -> Interface:
         """Gives the interface, from the cache if it is there."""
         store = None
-        if len(file.data) and isinstance(self.backend, StoringBackend) and cache.limit():
-            store = Store(file, self.backend, self.entry)
+        if len(file.data) and isinstance(self.backend, NativeBackend) and cache.limit():
+            store = Store(file, self.backend, (self.entry, self.placement))
         stored = store.interface() if store else None
         # The state's first values are in the file. Reading it now saves checking later that it has not changed.
         interface = stored if stored and not stored.state else self._interface()
@@ -75,7 +81,7 @@ class Compiled:
             raise InputError(f"the model has no signature {signature!r}; it has {known}")
         with self._reading:
             if signature not in self._siblings:
-                self._siblings[signature] = Compiled(self._file, self.backend, EntryPoint(signature))
+                self._siblings[signature] = Compiled(self._file, self.backend, EntryPoint(signature), self.placement)
             return self._siblings[signature]
 
     @property
@@ -94,26 +100,38 @@ class Compiled:
 
         return prepared(graph, self.entry.outputs, self.entry.shapes)
 
+    def _executor(self, cautious: bool = False, traced: bool = False) -> Executor:
+        from strida.runtime.executor import Executor, Settings
+        from strida.runtime.flow import Tracer
+
+        nodes = [node for part in self.graph.walk() for node in part.nodes] if self.placement else []
+        pins = {n.label: pin for n in nodes if (pin := self.placement.get(n.known_as) or self.placement.get(n.op))}
+        store, tracer = (None, Tracer(self.graph)) if traced else (self.store, None)
+        return Executor.of_model(self.graph, Settings(self.backend, store, pins, cautious, tracer))
+
     @lazy
     def executor(self) -> Executor:
-        from strida.runtime.executor import Executor
-
-        executor = Executor.of_model(self.graph, self.backend, self.store)
-        executor.segments[Position(0)] = self.first
+        executor = self._executor()
+        executor.segments[0] = self.first
         return executor
+
+    @lazy
+    def cautious_executor(self) -> Executor:
+        return self._executor(cautious=True)
 
     @lazy
     def tracing_executor(self) -> Executor:
         """Follows all control flow on the host, so that the plans of ordinary runs carry no tracing code."""
-        from strida.runtime.executor import Executor
+        return self._executor(cautious=True, traced=True)
 
-        return Executor.of_model(self.graph, self.backend, None, traced=True)
+    def bind_first(self, values: dict[str, Any], run: Run) -> BoundPlan:
+        return self.first.bind(values, lambda: self.executor.plan(0, values, run), run)
 
-    def run(self, values: dict[str, Any], run: Run) -> list[Any]:
-        """Takes over `values`, which holds the inputs and the state. Gives the outputs, then the new state."""
-        binding = self.first.binding(values, lambda: self.executor.plan(Position(0), values, run), run)
-        if not binding.plan.is_whole_graph:
-            return self.executor.run(values, run)
-        self.shortcuts.add(binding, values)
-        binding.run(values, run)
-        return [values[name] for name in self.results]
+    def programs(self, traced: bool = False) -> list[Program]:
+        """Everything compiled so far."""
+        executor = self.tracing_executor if traced else self.usual_executor
+        return [plan.program for plan, _ in executor.plans() if plan.program]
+
+    @property
+    def usual_executor(self) -> Executor:
+        return self.cautious_executor if self.expects_wrongly else self.executor

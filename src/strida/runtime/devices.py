@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import functools
-import os
-from collections.abc import Mapping
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, SupportsIndex
+from typing import SupportsIndex
 
+from strida.devices.cpu import Cpu
+from strida.devices.gpu import Gpu
+from strida.devices.thread_pool import ThreadPool
 from strida.errors import DeviceError, InputError, how_to_install
-from strida.executable.run import Backend
 from strida.runtime import cache
+from strida.runtime.backend import Backend, NativeBackend
 from strida.runtime.locks import Lock
-from strida.runtime.placement import PlacedBackend
-
-if TYPE_CHECKING:
-    from strida.devices.device import Device
+from strida.system import available_cores
 
 GPUS = ("cuda", "metal", "vulkan", "opencl")  # in the order in which "auto" tries them
 DEVICES = ("cpu", "reference", "auto", *GPUS)
@@ -24,11 +23,7 @@ PRECISIONS = ("fp32", "fp16", "bf16")
 _opening = Lock()
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def open_gpu(name: str) -> Device:
+def open_gpu(name: str) -> Gpu:
     """A process opens each at most once. If there is none, the DeviceError says what to install."""
     try:
         with _opening:
@@ -40,7 +35,7 @@ def open_gpu(name: str) -> Device:
 
 
 @functools.cache
-def _opened(name: str) -> Device:
+def _opened(name: str) -> Gpu:
     if name == "cuda":
         from strida.devices.cuda import CudaDevice
 
@@ -75,37 +70,25 @@ class Runtime:
         self.threads = int(threads or available_cores())
         if self.device in GPUS:
             open_gpu(self.device)
-        if self.device != "reference":
-            from strida.devices.thread_pool import Pool
-
-            # More threads than cores could only take turns.
-            self._pool = Pool.shared(min(self.threads, available_cores()))
 
     def __repr__(self) -> str:
         return f"Runtime(device={self.device!r}, threads={self.threads})"
 
-    def _backend(self, precision: str, pins: Mapping[str, str] | None = None) -> Backend:
-        """A back end for one model. It holds that model's packed weights."""
-        if precision not in PRECISIONS:
-            raise InputError(f"there is no precision {precision!r}; choose from {', '.join(PRECISIONS)}")
-        if self.device == "reference":
-            if pins:
-                raise InputError("the reference device evaluates every node itself, so it takes no placement")
-            from strida.runtime.reference import ReferenceBackend
 
-            return ReferenceBackend()
-        pins = dict(pins or {})
-        backends = {name: self._backend_on(name, precision) for name in {"cpu", self.device, *pins.values()}}
-        return backends["cpu"] if len(backends) == 1 else PlacedBackend(self.device, backends, pins)
+def backend_for(runtime: Runtime, precision: str = "fp32", pinned: Iterable[str] = ()) -> Backend:
+    """A back end for one model, which may also use the devices that some of its nodes are `pinned` to."""
+    if precision not in PRECISIONS:
+        raise InputError(f"there is no precision {precision!r}; choose from {', '.join(PRECISIONS)}")
+    if runtime.device == "reference":
+        if pinned:
+            raise InputError("the reference device evaluates every node itself, so it takes no placement")
+        from strida.runtime.reference import ReferenceBackend
 
-    def _backend_on(self, name: str, precision: str) -> Backend:
-        if name == "cpu":
-            from strida.devices.cpu import CpuBackend
-
-            return CpuBackend(self._pool, precision)
-        from strida.devices.gpu_backend import CudaBackend, GpuBackend
-
-        device = open_gpu(name)
-        # PoCL has a cache of its own, and takes three times as long to compile when it is asked for a binary.
-        binaries = cache.Binaries(device.description) if cache.limit() and not device.is_software else None
-        return (CudaBackend if name == "cuda" else GpuBackend)(device, precision, binaries)
+        return ReferenceBackend()
+    # PoCL has a cache of its own, and takes three times as long to compile when it is asked for a binary.
+    gpus = {
+        gpu: cache.Binaries(gpu.description) if cache.limit() and not gpu.is_software else None
+        for gpu in map(open_gpu, sorted({runtime.device, *pinned} - {"cpu"}))
+    }
+    pool = ThreadPool.shared(min(runtime.threads, available_cores()))  # more threads than cores could only take turns
+    return NativeBackend(Cpu(pool, precision), gpus, runtime.device, precision)

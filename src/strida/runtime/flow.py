@@ -1,4 +1,4 @@
-"""Control flow on the host, for shapes that depend on the path taken, and for tracing."""
+"""Control flow on the host, for what a plan cannot hold, and for tracing."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from strida.devices.memory import DeviceArray
 from strida.errors import ModelError
 from strida.ir.dtypes import FLOAT32, Array
 from strida.ir.graph import Graph, Node, TensorInfo
 from strida.ops.library.control import ScanLayout
+from strida.runtime.run import Run
 
 logger = logging.getLogger("strida.flow")
 
@@ -41,6 +43,22 @@ class Tracer:
         logger.debug("%sReturn from $%d", "  " * depth, number)
 
 
+def on_host(value: Any) -> Any:
+    return np.asarray(value) if isinstance(value, DeviceArray) else value
+
+
+def bytes_of(value: Any) -> int:
+    """Of a tensor, an empty optional, or lists of them."""
+    return sum(map(bytes_of, value)) if isinstance(value, list) else getattr(value, "nbytes", 0)
+
+
+@contextmanager
+def _holding(values: list[Any], run: Run) -> Iterator[None]:
+    run.hold(size := bytes_of(values))
+    yield
+    run.held_bytes -= size
+
+
 def _scalar(node: Node, array: Any) -> Any:
     if np.size(array) != 1:
         raise ModelError(f"{node.label}: expected a single value, not the shape {list(np.shape(array))}")
@@ -56,48 +74,55 @@ def _stack(node: Node, parts: Sequence[Array], declared: TensorInfo) -> Array:
     return np.stack(parts)
 
 
-def _if(node: Node, inputs: list[Any], call: Call) -> list[Any]:
+def _if(node: Node, inputs: list[Any], call: Call, run: Run) -> list[Any]:
     return call("then_branch" if _scalar(node, inputs[0]) else "else_branch", [])
 
 
-def _while(node: Node, carried: list[Any], call: Call) -> list[Any]:
+def _while(node: Node, carried: list[Any], call: Call, run: Run) -> list[Any]:
     while _scalar(node, call("cond", carried)[0]):
-        carried = call("body", carried)
+        with _holding(carried, run):
+            carried = call("body", carried)
     return carried
 
 
-def _loop(node: Node, inputs: list[Any], call: Call) -> list[Any]:
+def _loop(node: Node, inputs: list[Any], call: Call, run: Run) -> list[Any]:
     limit, going, *carried = [*inputs, None, None][: max(2, len(inputs))]
     going = np.array(True) if going is None else going
     rows = []
     for trip in itertools.count() if limit is None else range(_scalar(node, limit)):
         if not _scalar(node, going):
             break
-        going, *results = call("body", [np.array(trip, np.int64), going, *carried])
+        with _holding(carried, run):
+            going, *results = call("body", [np.array(trip, np.int64), going, *carried])
         carried, row = results[: len(carried)], results[len(carried) :]
+        run.hold(bytes_of(row))
         rows += [row] if row else []
+    run.reserve(bytes_of(rows))  # stacking copies them
     declared = node.attributes["body"].outputs[1 + len(carried) :]
     return carried + [_stack(node, [row[i] for row in rows], info) for i, info in enumerate(declared)]
 
 
-def _scan(node: Node, inputs: list[Any], call: Call) -> list[Any]:
-    layout = ScanLayout(node)
+def _scan(node: Node, inputs: list[Any], call: Call, run: Run) -> list[Any]:
+    layout, inputs = ScanLayout(node), list(map(on_host, inputs))
     if layout.batched:
-        results = [_scan_once(node, layout, [x[row] for x in inputs[1:]], call) for row in range(len(inputs[1]))]
+        results = [_scan_once(node, layout, [x[row] for x in inputs[1:]], call, run) for row in range(len(inputs[1]))]
         return [np.stack(parts) for parts in zip(*results, strict=True)]
-    return _scan_once(node, layout, inputs, call)
+    return _scan_once(node, layout, inputs, call, run)
 
 
-def _scan_once(node: Node, layout: ScanLayout, inputs: list[Any], call: Call) -> list[Any]:
+def _scan_once(node: Node, layout: ScanLayout, inputs: list[Any], call: Call, run: Run) -> list[Any]:
     carried, rows = inputs[: layout.states], []
     scanned = zip(inputs[layout.states :], layout.inputs, strict=True)
     sequences = [np.moveaxis(x, axis, 0)[:: -1 if backwards else 1] for x, (axis, backwards) in scanned]
     if len({len(x) for x in sequences}) != 1:
         raise ModelError(f"{node.label}: the scanned inputs differ in length")
     for items in zip(*sequences, strict=True):
-        results = call("body", [np.asarray(x, order="C") for x in (*carried, *items)])
+        with _holding(carried, run):
+            results = call("body", [*carried, *(np.asarray(x, order="C") for x in items)])
         carried = results[: layout.states]
         rows.append(results[layout.states :])
+        run.hold(bytes_of(rows[-1]))
+    run.reserve(bytes_of(rows))
     declared = zip(node.attributes["body"].outputs[layout.states :], layout.outputs, strict=True)
     return carried + [
         np.moveaxis(_stack(node, [row[i] for row in rows], info)[:: -1 if backwards else 1], 0, axis)
@@ -105,7 +130,7 @@ def _scan_once(node: Node, layout: ScanLayout, inputs: list[Any], call: Call) ->
     ]
 
 
-STEPS: dict[str, Callable[[Node, list[Any], Call], list[Any]]] = {
+STEPS: dict[str, Callable[[Node, list[Any], Call, Run], list[Any]]] = {
     "If": _if,
     "While": _while,
     "Loop": _loop,

@@ -9,8 +9,8 @@ from typing import Any, SupportsIndex, TypeAlias
 import numpy as np
 
 from strida.devices.dlpack import from_dlpack
+from strida.devices.memory import DeviceArray
 from strida.errors import InputError
-from strida.executable.run import DeviceArray
 from strida.ir.dtypes import STRING, Array, DType, is_float, is_integer
 from strida.ir.graph import TensorInfo
 
@@ -59,8 +59,8 @@ def prepare(infos: Sequence[TensorInfo], feeds: Mapping[str, Any], on_device: bo
         if value is None and info.kind.startswith("optional"):
             values[info.name] = None
         elif not info.kind.endswith("sequence"):
-            as_it_is = on_device and isinstance(value, DeviceArray) and _needs_no_conversion(info, value)
-            values[info.name] = value if as_it_is else as_array(info, value)
+            is_dense = value.flags.carray if type(value) is np.ndarray else on_device and isinstance(value, DeviceArray)
+            values[info.name] = value if is_dense and _needs_no_conversion(info, value) else as_array(info, value)
         elif isinstance(value, list | tuple):
             values[info.name] = [as_array(TensorInfo(info.name, info.dtype), item) for item in value]
         else:
@@ -105,8 +105,9 @@ def _how_to_open(info: TensorInfo, shape: Sequence[int]) -> str:
     return f". If the model allows other sizes than its file declares, load it with shapes={ {info.name: opened} }"
 
 
-def _needs_no_conversion(info: TensorInfo, value: DeviceArray) -> bool:
-    return _fits(info, value.shape) and (info.dtype is None or info.dtype == value.dtype)
+def _needs_no_conversion(info: TensorInfo, value: Any) -> bool:
+    is_native = isinstance(value, DeviceArray) if info.dtype is None else info.dtype == value.dtype != STRING
+    return is_native and _fits(info, value.shape)
 
 
 def _fits(info: TensorInfo, shape: Sequence[int]) -> bool:

@@ -2,75 +2,97 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from strida import tuning
+from strida.devices.memory import DeviceArray
 from strida.errors import LimitError
-from strida.executable.run import Backend, DeviceArray, Run
-from strida.ir import guards
+from strida.ir import flow, guards
 from strida.ir.dtypes import STRING, Array
+from strida.ir.guards import Guard, NeedsValue
+from strida.ir.lowered import Lowered, Pattern, as_integers
 from strida.ir.primitives import Input
 from strida.ir.sizes import Size, Sym, shown_as_numbers, symbol
 from strida.ir.tensor import Tensor, empty, placed
 from strida.limits import MAX_RANK
-from strida.ops.context import Context, NeedsHost, NeedsValue
+from strida.ops.context import Context, NeedsHost
 from strida.ops.known import SMALL
-from strida.ops.lowering import Environment, Outline
-from strida.runtime.plan import SEED, Advice, Pattern, Plan, Position, as_integers
+from strida.ops.lowering import Environment, GraphAnalysis, info_of
+from strida.runtime.plan import SEED, Plan, ShapeHints
+from strida.runtime.run import Run
 
 
 class Planner:
-    def __init__(self, outline: Outline, values: Mapping[str, Any], advice: Advice, native_flow: bool) -> None:
-        self.outline, self.values, self.advice = outline, values, advice
+    def __init__(
+        self, analysis: GraphAnalysis, values: Mapping[str, Any], hints: ShapeHints, native_flow: bool
+    ) -> None:
+        self.analysis, self.values, self.hints = analysis, values, hints
         self.patterns: dict[Input, Pattern] = {}
         self.tensors: dict[str, Tensor] = {}
         self.symbols: dict[tuple[str, int], Sym] = {}
         self.names: set[str] = set()  # that a symbol has taken
-        self.context = Context(self._read, lambda: self._feed(SEED), native_flow)
-        self.environment = Environment(outline, self._feed)
+        self.context = Context(self.read, lambda: self._feed(SEED), native_flow)
+        self.environment = Environment(analysis, self._feed)
+        self.guards: dict[Guard, None] = {}
 
-    def plan(self, start: Position, backend: Backend, run: Run) -> Plan:
-        with guards.recording() as recorded:
+    @contextmanager
+    def lowering(self, start: int, run: Run, cautious: bool) -> Iterator[tuple[Plan, Lowered]]:
+        """Gives a plan that still lacks its program. What the enclosed code asks about sizes joins its guards."""
+        with guards.recording(cautious) as recording, flow.measuring() as measures:
+            self.guards = recording.guards
             with self.context.active(), shown_as_numbers():
-                end, then_host, outputs = self._lower(start, run)
-            advice = {name: tuple(n if isinstance(n, int) else str(n) for n in x.shape) for name, x in outputs.items()}
-            program = backend.compile(list(self.patterns), list(outputs.values()), run) if outputs else None
-        graph = self.outline.graph
-        whole = end.node == len(graph.nodes) and all(info.name in outputs for info in graph.outputs)
-        return Plan(list(self.patterns.values()), list(recorded), list(outputs), advice, program, end, then_host, whole)
+                end, need, made = self._lower(start, run, measures)
+                whole = self._results() if start == 0 and need is None else None
+                needed = (name for name in made if self.analysis.last_use.get(name, -1) >= end)
+                outputs = [(name, self.environment[name]) for name in needed] if whole is None else whole
+                state = {} if whole is None else self._state(whole)
+            hints = {name: info_of(x).shape or () for name, x in outputs}
+            then_host = isinstance(need, NeedsHost) or (need is not None and not made)
+            lowered = Lowered(self.patterns, self.guards, measures, outputs, state)
+            names = [name for name, _ in outputs]
+            plan = Plan(lowered.conditions, names, hints, end, str(need or ""), then_host, whole is not None)
+            recording.final = True
+            yield plan, lowered
+            plan.conditions = lowered.conditions
 
-    def _lower(self, start: Position, run: Run) -> tuple[Position, bool, dict[str, Tensor]]:
-        nodes, context = self.outline.graph.nodes, self.context
-        made: list[str] = []
-        outputs: dict[str, Tensor] = {}
-        end, then_host = Position(len(nodes)), False
-        for index in range(start.node, len(nodes)):
-            if self.outline.is_folded(nodes[index]):
+    def _lower(self, start: int, run: Run, measures: list[Tensor]) -> tuple[int, Exception | None, list[str]]:
+        """Gives the node at which it stopped, why it did, and the names of all that it made."""
+        nodes, made = self.analysis.graph.nodes, list[str]()
+        for index in range(start, len(nodes)):
+            if self.analysis.is_folded(nodes[index]):
                 continue
             run.poll()
-            here = start if index == start.node else Position(index)
-            context.first = not made
-            context.measurements = [self._feed(Position(index, n).measurement) for n in range(here.measured)]
+            self.context.first, measured = not made, len(measures)
             try:
-                self.environment.lower(index)
-            except NeedsHost:
-                end, then_host = Position(index), True
-                break
-            except NeedsValue as need:
-                end, then_host = here, not need.measured and not made
-                for x in need.measured:
-                    outputs[end.measurement], end = x, Position(index, end.measured + 1)
-                break
+                with guards.tentatively():
+                    self.environment.lower(index)
+            except (NeedsHost, NeedsValue) as need:
+                del measures[measured:]
+                return index, need, made
             made += filter(None, nodes[index].outputs)
             self._check_ranks(index)
-        needed = [name for name in made if self.outline.last_use.get(name, -1) >= end.node]
-        return end, then_host, outputs | {name: self.environment[name] for name in needed}
+        return len(nodes), None, made
+
+    def _results(self) -> list[tuple[str, Tensor]] | None:
+        """All of the graph's outputs, unless one is not a numeric tensor."""
+        try:
+            results = [(info.name, self.environment[info.name]) for info in self.analysis.graph.outputs]
+        except NeedsHost:
+            return None
+        return results if results and all(x.dtype != STRING for _, x in results) else None
+
+    def _state(self, results: Sequence[tuple[str, Tensor]]) -> dict[int, Input]:
+        """The last results are the new state."""
+        names = self.analysis.graph.state
+        fed = {pattern.name: buffer for buffer, pattern in self.patterns.items()}
+        return {place: fed[name] for place, name in enumerate(names, len(results) - len(names)) if name in fed}
 
     def _check_ranks(self, index: int) -> None:
-        node = self.outline.graph.nodes[index]
+        node = self.analysis.graph.nodes[index]
         if any(self.environment[name].rank > MAX_RANK for name in node.outputs if name):
             raise LimitError(f"{node.label}: tensors may have at most {MAX_RANK} axes")
 
@@ -78,29 +100,29 @@ class Planner:
         if name not in self.tensors:
             array = self.values[name]
             if not isinstance(array, np.ndarray | DeviceArray) or array.dtype == STRING:
-                raise NeedsHost
-            advice = self.advice.get(name)
-            if advice is None or len(advice) != array.ndim:
-                advice = ("",) * array.ndim
-            shape = tuple(map(self._size, advice, array.shape, _typical_sizes(advice)))
+                raise NeedsHost("it takes strings, a sequence or an optional")
+            declared = self.hints.get(name)
+            if declared is None or len(declared) != array.ndim:
+                declared = ("",) * array.ndim
+            shape = tuple(map(self._size, declared, array.shape, _typical_sizes(declared)))
             with placed(scope=None):
                 buffer = Input(array.dtype, shape, (), name)
             self.patterns[buffer] = Pattern(name, array.dtype, buffer.shape)
             self.tensors[name] = buffer.tensor if array.size else empty(buffer.shape, array.dtype)
         return self.tensors[name]
 
-    def _size(self, expected: int | str, actual: int, typical: int) -> Size:
+    def _size(self, declared: int | str, actual: int, typical: int) -> Size:
         """0 and 1 get plans of their own: they change what broadcasts, and they allow much better code."""
-        if expected == actual or actual < 2:
+        if declared == actual or actual < 2:
             return actual
-        key = str(expected), actual
+        key = str(declared), actual
         if key not in self.symbols:
-            plain = isinstance(expected, str) and expected.isidentifier() and expected not in self.names
+            plain = isinstance(declared, str) and declared.isidentifier() and declared not in self.names
             self.symbols[key] = symbol(key[0] if plain else f"#size{len(self.symbols)}", actual, typical=typical)
             self.names.add(key[0])
         return self.symbols[key]
 
-    def _read(self, buffer: Input) -> Array:
+    def read(self, buffer: Input) -> Array:
         array, pattern = np.asarray(self.values[buffer.name]), self.patterns[buffer]
         pattern.elements = tuple(as_integers(array))
         if array.dtype.kind != "i" or array.size > SMALL:

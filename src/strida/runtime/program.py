@@ -1,155 +1,142 @@
-"""A plan that is loaded and ready to run."""
+"""An executable that is linked to its devices, and ready to run."""
 
 from __future__ import annotations
 
-import math
 import struct
-import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from strida.codegen.constants import aligned_bytes
+from strida import tuning
 from strida.codegen.cpu.jit import Library
-from strida.codegen.cpu.target import Target
-from strida.devices.thread_pool import Pool, native
-from strida.errors import index_error
-from strida.executable.format import FAILURE_ADDRESS, FIRST_ARRAY, Assembly
-from strida.executable.interpreter import WORTH_SHARING, Register
-from strida.executable.run import Launch, Run, StepInfo
-from strida.ir.dtypes import Array, DType
-from strida.ir.sizes import Shape, evaluate
+from strida.devices.cpu import Cpu
+from strida.devices.gpu import Loaded, Recordings
+from strida.devices.memory import Block
+from strida.devices.thread_pool import native
+from strida.executable.format import FIRST_ARRAY, MISFIT, Executable, Register, Status
+from strida.executable.steps import StepInfo
+from strida.ir.lowered import Conditions
 from strida.lazy import lazy
+from strida.runtime.execution import Destinations, Execution, Frame, error_of
+from strida.runtime.run import Run
+from strida.runtime.workspace import Workspace, Workspaces
 
-_PATIENCE = 15_000_000  # nanoseconds
-_DATA_OFFSET = object.__basicsize__  # NumPy's C interface puts an array's data pointer right after the header
+# Takes dense, aligned arrays for the program's inputs, and gives arrays for its outputs.
+Launch: TypeAlias = Callable[[Sequence[Any], Run, Destinations], list[Any]]
 
-
-class Memory(NamedTuple):
-    array: Array
-    address: int
-    size: int
-
-    @classmethod
-    def allocate(cls, size: int) -> Memory:
-        array = aligned_bytes(size)
-        return cls(array, array.ctypes.data, size)
+_FLOPS = int(Register.FLOPS)
+_start = struct.Struct(f"{Register.TASK}q{8 * (Register.ADDRESS - Register.TASK)}x").pack_into
 
 
-@dataclass
-class Machine:
-    """What one model's programs share."""
+class Program(Protocol):
+    @property
+    def steps(self) -> Sequence[StepInfo]: ...
 
-    target: Target
-    pool: Pool
-    arenas: list[Memory]  # that no run is using
-
-
-class Frame:
-    """The registers of one run."""
-
-    def __init__(self, image: Array) -> None:
-        self.array = image.copy()
-        self.words, self.address = self.array.data, self.array.ctypes.data
-        self.words[FAILURE_ADDRESS] = self.address + 8 * Register.FAILURE
-        self.symbols: object = None  # the values that are in place
+    def bind(self, values: Mapping[str, Any]) -> Launch | None:
+        """Fixes the sizes to those of these inputs; or gives None if they do not fit. It compiles nothing."""
 
 
-class CpuProgram:
+class NativeProgram:
     def __init__(
         self,
-        machine: Machine,
-        assembly: Assembly,
-        outputs: Sequence[tuple[DType, Shape]],
-        libraries: Mapping[str, Library],
-        constants: Mapping[str, Array],
+        executable: Executable,
+        conditions: Conditions,
+        workspaces: Workspaces,
+        kernels: Mapping[tuple[int, str], Library | Loaded],
+        constants: Mapping[tuple[int, str], Block],
         describe: Callable[[], Sequence[StepInfo]],
     ) -> None:
-        self.machine, self.assembly, self.outputs, self._describe = machine, assembly, outputs, describe
-        self.libraries, self.constants = libraries, constants
-        self.code, self.image = np.array(assembly.code, np.int64), np.array(assembly.registers, np.int64)
-        for name, register in assembly.kernels.items():
-            self.image[register] = libraries[name].address(name)
-        for digest, register in assembly.constants.items():
-            self.image[register] = constants[digest].ctypes.data
-        self.image[Register.DATA_OFFSET] = _DATA_OFFSET
+        self.executable, self.conditions, self.workspaces, self._describe = executable, conditions, workspaces, describe
+        self.kernels, self.constants, self.devices = kernels, constants, workspaces.devices
+        cpu = self.devices[0]
+        assert isinstance(cpu, Cpu)
+        self.pool, self.native = cpu.pool, native(cpu.target)
+        self.code, self.image = np.array(executable.code, np.int64), np.array(executable.registers, np.int64)
+        self.code_address: int = self.code.ctypes.data
+        for (device, name), register in executable.kernels.items():
+            kernel = kernels[device, name]
+            self.image[register] = kernel.address(name) if isinstance(kernel, Library) else kernel.handle
+        for key, register in executable.constants.items():
+            self.image[register] = constants[key].handle
+        self.slots = max(slot.number for slot in executable.slots) + 1
+        self.dynamic_slots = [slot.number for slot in executable.slots if slot.is_dynamic]
+        # Then a run takes arrays, makes arrays, and seldom needs anything else of Python.
+        self.is_plain = len(self.devices) == 1 and not self.dynamic_slots
+        self.is_plain &= all(output.replaces is None for output in executable.outputs)
+        self.point_at = struct.Struct(f"{executable.first_parameter - FIRST_ARRAY}q").pack_into
+        self.recordings = Recordings()
         self.frames: list[Frame] = []  # that no run is using
 
     @lazy
     def steps(self) -> Sequence[StepInfo]:
         return self._describe()
 
-    def bind(self, values: Mapping[str, int]) -> Launch:
-        assembly, pool, arenas, frames = self.assembly, self.machine.pool, self.machine.arenas, self.frames
-        outputs = [(tuple(evaluate(size, values) for size in shape), dtype) for dtype, shape in self.outputs]
-        symbols = [(register, values[name]) for name, register in assembly.symbols.items()]
-        threaded = pool.threads > 1 and evaluate(assembly.largest_work, values) >= WORTH_SHARING
-        arena_bytes, scratch_bytes = evaluate(assembly.arena, values), evaluate(assembly.scratch, values)
-        needed = arena_bytes + scratch_bytes * (pool.threads if threaded else 1)
-        memory = needed + sum(math.prod(shape) * dtype.itemsize for shape, dtype in outputs)
-        runner, code, pool_address = native(self.machine.target), self.code.ctypes.data, pool.address * threaded
-        start = struct.Struct(f"{Register.DATA_OFFSET}q").pack_into
-        point_at = struct.Struct(f"{assembly.arrays}q").pack_into
+    def bind(self, values: Mapping[str, Any]) -> Launch | None:
+        if (numbers := self.conditions.parameters(values)) is None:
+            return None
+        parameters = struct.pack(f"{len(numbers)}q", *numbers)
+        try:
+            frame = self.frames.pop()
+        except IndexError:
+            frame = Frame(self.image)
+        try:
+            return Binding(self, frame) if self.run_prologue(frame, parameters) else None
+        finally:
+            self.frames.append(frame)
 
-        def launch(arrays: Sequence[Array], run: Run) -> list[Array]:
-            run.reserve(memory)
-            if threaded:
-                pool.wake(runner)
-            results = [np.empty(shape, dtype) for shape, dtype in outputs]
-            try:
-                frame = frames.pop()
-            except IndexError:
-                frame = Frame(self.image)
-            try:
-                arena = arenas.pop()
-            except IndexError:
-                arena = _NO_MEMORY
-            if arena.size < needed:  # with room to spare, which costs nothing until it is touched
-                arena = Memory.allocate(needed + needed // 2)
-            words = frame.words
-            if frame.symbols is not symbols:
-                frame.symbols = symbols
-                for register, value in symbols:
-                    words[register] = value
-            patience = _PATIENCE if run.observer is None else 0
-            start(
-                words, 0, 0, 0, 0, 0, pool_address, patience, arena.address, arena.address + arena_bytes, scratch_bytes
-            )
-            point_at(words, 8 * FIRST_ARRAY, *map(id, arrays), *map(id, results))
-            try:
-                if run.observer is not None:
-                    self._observed(frame, values, run)
-                while run.observer is None and runner.run(code, frame.address) and not words[_FAILURE]:
-                    run.poll()
-                    if threaded:
-                        pool.wake(runner)
-                if words[_FAILURE]:
-                    raise index_error(assembly.failures[words[_FAILURE] - 1])
-                run.flops += words[_FLOPS]
-            finally:
-                frames.append(frame)
-                arenas.append(arena)
+    def run_prologue(self, frame: Frame, parameters: bytes) -> bool:
+        """Whether the parameters fit. The frame then holds their sizes, for any number of runs."""
+        words, first = frame.words, 8 * self.executable.first_parameter
+        frame.parameters = None
+        _start(words, 0, 0, 0, 2**62, 0, 0)
+        words[Register.THREADS] = self.pool.threads
+        frame.bytes[first : first + len(parameters)] = parameters
+        if self.native.run(self.code_address, frame.address) == Status.BOUND:
+            frame.parameters = parameters
+        elif words[Register.FAILURE] != MISFIT:
+            raise error_of(self.executable, words[Register.FAILURE :])
+        return frame.parameters is not None
+
+
+class Binding:
+    """A program at one set of sizes. Tiny models spend most of their time in its call."""
+
+    def __init__(self, program: NativeProgram, frame: Frame) -> None:
+        words = frame.words
+        self.program, self.parameters, self.memory = program, frame.parameters or b"", words[Register.MEMORY]
+        self.outputs = [(tuple([words[each] for each in x.shape]), x.dtype) for x in program.executable.outputs]
+        self.pool_address = program.pool.address if words[Register.THREADS] > 1 else 0
+
+    def __call__(self, arrays: Sequence[Any], run: Run, destinations: Destinations) -> list[Any]:
+        program, pool = self.program, self.pool_address
+        run.reserve(self.memory)
+        if pool:
+            program.pool.wake(program.native)
+        try:
+            frame = program.frames.pop()
+        except IndexError:
+            frame = Frame(program.image)
+        try:
+            workspace = program.workspaces.idle.pop()
+        except IndexError:
+            workspace = Workspace(program.workspaces)
+        try:
+            if frame.parameters is not self.parameters:
+                program.run_prologue(frame, self.parameters)
+            if workspace.slots < program.slots:
+                workspace.extend(program.slots)
+            words, patience = frame.words, tuning.PATIENCE if run.observer is None else 0
+            _start(words, 0, program.executable.start, pool, patience, workspace.address, workspace.commands_address)
+            if program.is_plain and destinations is None and patience:
+                results = [np.empty(shape, dtype) for shape, dtype in self.outputs]
+                program.point_at(words, 8 * FIRST_ARRAY, *map(id, arrays), *map(id, results))
+                if status := program.native.run(program.code_address, frame.address):
+                    Execution(self, frame, workspace, run).finish(status)
+            else:
+                results = Execution(self, frame, workspace, run).results(arrays, destinations)
+            run.flops += words[_FLOPS]
             return results
-
-        return launch
-
-    def _observed(self, frame: Frame, values: Mapping[str, int], run: Run) -> None:
-        """Runs one kernel at a time, and tells the observer how long each took."""
-        assert run.observer is not None
-        runner, code, words = native(self.machine.target), self.code.ctypes.data, frame.words
-        while True:
-            self.machine.pool.wake(runner)
-            started = time.perf_counter()
-            while (paused := runner.run(code, frame.address)) and words[Register.TASK]:  # a long kernel pauses
-                run.poll()
-            seconds = time.perf_counter() - started
-            if not paused or words[_FAILURE]:
-                return
-            run.observer(self.steps[self.assembly.launches[words[Register.LAST_LAUNCH]]], values, started, seconds)
-            run.poll()
-
-
-_NO_MEMORY = Memory(np.empty(0), 0, 0)
-_FAILURE, _FLOPS = int(Register.FAILURE), int(Register.FLOPS)
+        finally:
+            program.frames.append(frame)
+            program.workspaces.idle.append(workspace)

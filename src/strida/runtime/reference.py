@@ -5,39 +5,51 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from strida.codegen.dataflow import Accesses, with_dataflow
-from strida.executable.run import Launch, Observer, Run, StepInfo
-from strida.ir.dtypes import Array
-from strida.ir.primitives import Branch, Input, Loop, in_order
-from strida.ir.sizes import evaluate, total
+from strida.executable.dataflow import Accesses, with_dataflow
+from strida.executable.steps import StepInfo
+from strida.ir.lowered import Lowered
+from strida.ir.primitives import Branch, Loop, in_order
+from strida.ir.sizes import evaluate, total, varies_in_run
 from strida.ir.tensor import Buffer, Tensor
 from strida.lazy import lazy
 from strida.reference import Evaluator
+from strida.runtime.execution import Destinations, Place, fill
+from strida.runtime.program import Launch
+from strida.runtime.run import Observer, Run
 
 
-@dataclass
 class ReferenceProgram:
-    inputs: Sequence[Input]
-    outputs: Sequence[Tensor]
+    def __init__(self, lowered: Lowered) -> None:
+        self.lowered, self.conditions = lowered, lowered.conditions
+        self.outputs = [x for _, x in lowered.outputs]
 
     def buffers(self) -> list[Buffer]:
-        return [buffer for buffer in in_order(x.buffer for x in self.outputs) if buffer.operands]
+        roots = (x.buffer for x in (*self.lowered.measures, *self.outputs))
+        return [buffer for buffer in in_order(roots) if buffer.operands]
 
-    def bind(self, values: Mapping[str, int]) -> Launch:
-        sizes = [evaluate(buffer.size, values) * buffer.dtype.itemsize for buffer in self.buffers()]
-        memory = max(sizes, default=0) + sum(evaluate(x.size, values) * x.dtype.itemsize for x in self.outputs)
+    def bind(self, values: Mapping[str, Any]) -> Launch | None:
+        if (symbols := self.conditions.match(values)) is None:
+            return None
 
-        def launch(arrays: Sequence[Array], run: Run) -> list[Array]:
+        def size(x: Tensor) -> int:
+            return 0 if varies_in_run(x.size) else int(evaluate(x.size, symbols)) * x.dtype.itemsize
+
+        memory = max((size(buffer.tensor) for buffer in self.buffers()), default=0) + sum(map(size, self.outputs))
+
+        def launch(arrays: Sequence[Any], run: Run, destinations: Destinations) -> list[Any]:
             run.reserve(memory)
-            evaluator = Evaluator(values, dict(zip(self.inputs, arrays, strict=True)), run.poll)
+            evaluator = Evaluator(symbols, dict(zip(self.lowered.inputs, arrays, strict=True)), run.poll)
             if run.observer is not None:
                 evaluator.on_computed = functools.partial(self._report, run.observer, evaluator.values)
-            results = [np.array(result, order="C") for result in evaluator.run(self.outputs)]
+            measures = self.lowered.measures
+            results = [np.array(x, order="C") for x in evaluator.run([*measures, *self.outputs])[len(measures) :]]
             run.flops += evaluator.flops
+            for (name, _), (number, target) in zip(self.lowered.outputs, enumerate(destinations or ()), strict=False):
+                results[number] = results[number] if isinstance(target, Place) else fill(name, target, results[number])
             return results
 
         return launch
@@ -66,5 +78,7 @@ def _describe(buffer: Buffer) -> StepInfo:
 
 
 class ReferenceBackend:
-    def compile(self, inputs: Sequence[Input], outputs: Sequence[Tensor], run: Run) -> ReferenceProgram:
-        return ReferenceProgram(inputs, outputs)
+    is_cautious = True
+
+    def compile(self, lowered: Lowered, run: Run, pins: Mapping[str, str]) -> ReferenceProgram:
+        return ReferenceProgram(lowered)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from strida.errors import InputError
 from strida.ir.dtypes import Array
 from strida.ir.graph import TensorInfo
@@ -12,37 +14,64 @@ from strida.runtime.inputs import as_array, nearest
 from strida.runtime.locks import Lock
 
 
+class Variables:
+    """Each lies on the device that last used it. Runs change them in place, so nobody else may hold one."""
+
+    def __init__(self, initial: Mapping[str, Array], values: Mapping[str, Any] | None = None) -> None:
+        self.initial, self.lock = dict(initial), Lock()
+        self.values: dict[str, Any] = _copies(initial if values is None else values)
+
+    def adopt(self, initial: Mapping[str, Array]) -> None:
+        """Adds those that it lacks."""
+        with self.lock:
+            new = {name: array for name, array in initial.items() if name not in self.initial}
+            self.initial, self.values = self.initial | new, self.values | _copies(new)
+
+    def copy(self) -> Variables:
+        with self.lock:
+            return Variables(self.initial, self.values)
+
+    def snapshot(self) -> dict[str, Array]:
+        with self.lock:
+            return _copies(self.values)
+
+    def reset(self) -> None:
+        with self.lock:
+            self.values = _copies(self.initial)
+
+
+def _copies(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: np.array(x, order="C") for name, x in values.items()}
+
+
 class State(Mapping[str, Array]):
     """Reading gives a copy, and assigning sets the value that the next run sees."""
 
-    def __init__(self, arrays: Mapping[str, Array]) -> None:
-        # Arrays in here are replaced, never changed, so a stopped run has nothing to undo.
-        self._arrays, self._initial = dict(arrays), dict(arrays)
-        self._lock = Lock()
+    def __init__(self, variables: Variables) -> None:
+        self._variables = variables
 
     def __getitem__(self, name: str) -> Array:
-        return self._arrays[name].copy()
+        with self._variables.lock:
+            return np.array(self._variables.values[name])
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if name not in self._arrays:
-            raise InputError(f"the model has no state {name!r}{nearest(name, self._arrays)}")
-        with self._lock:
-            old = self._arrays[name]
-            self._arrays[name] = as_array(TensorInfo(name, old.dtype, old.shape), value, "state").copy()
+        self.update({name: value})
 
     def update(self, values: Mapping[str, Any]) -> None:
         """Sets several values: all of them, or none if one does not fit."""
-        with self._lock:
-            changed = State(self._arrays)
+        variables, checked = self._variables, {}
+        with variables.lock:
             for name, value in values.items():
-                changed[name] = value
-            self._arrays = changed._arrays
+                if (old := variables.values.get(name)) is None:
+                    raise InputError(f"the model has no state {name!r}{nearest(name, variables.values)}")
+                checked[name] = as_array(TensorInfo(name, old.dtype, old.shape), value, "state")
+            variables.values = variables.values | _copies(checked)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._arrays)
+        return iter(self._variables.values)
 
     def __len__(self) -> int:
-        return len(self._arrays)
+        return len(self._variables.values)
 
     def __repr__(self) -> str:
-        return f"State({self._arrays})"
+        return f"State({self._variables.snapshot()})"

@@ -7,26 +7,31 @@ import functools
 import hashlib
 import mmap
 import os
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from strida import system
 from strida.errors import ModelError
 from strida.executable import codec
-from strida.executable.run import StoringBackend
 from strida.formats.files import ModelFile, digest_of
 from strida.ir.dtypes import ALIGNMENT, Array
 from strida.ir.graph import TensorInfo
 from strida.ir.guards import Guard
+from strida.ir.lowered import Conditions, Pattern
 from strida.runtime import cache
+from strida.runtime.backend import NativeBackend
 from strida.runtime.locks import Lock
-from strida.runtime.plan import Pattern, Plan, Position
+from strida.runtime.plan import Plan
+from strida.runtime.program import NativeProgram
+from strida.runtime.run import Run
 
 _MOST_PLANS = 64  # for one starting point
-_WORD_WEIGHTS = np.arange(1, 1024, 2, np.uint64) ** 3  # odd, so that no bit of a word is lost
+_WORD_WEIGHTS = np.arange(1, 1024, 2, dtype=np.uint64) ** 3  # odd, so that no bit of a word is lost
 
 
 class Interface(NamedTuple):
@@ -39,7 +44,7 @@ class Interface(NamedTuple):
     signatures: tuple[str, ...]
 
 
-class Place(NamedTuple):
+class Extent(NamedTuple):
     """Where a block of bytes lies."""
 
     file: str
@@ -48,7 +53,7 @@ class Place(NamedTuple):
     checksum: str
 
 
-_TYPES = Interface, TensorInfo, Place, Plan, Pattern, Guard, Position
+_TYPES = Interface, TensorInfo, Extent, Plan, Pattern, Guard, Conditions
 
 
 def _digest(*parts: Any) -> str:
@@ -74,11 +79,11 @@ def _checksum(block: Array) -> str:
 
 
 class Store:
-    def __init__(self, file: ModelFile, backend: StoringBackend, options: object) -> None:
+    def __init__(self, file: ModelFile, backend: NativeBackend, options: object) -> None:
         self.file, self.backend, self.content = file, backend, digest_of(file.data)
         self.path = cache.entry_path(_digest(self.content, options, backend.identity, _own_code()))
         self.neighbours: dict[str, str] = {}  # the digest of each file that holds weights
-        self.places: dict[str, Place] = {}
+        self.places: dict[str, Extent] = {}
         self.maps: dict[str, Array] = {}
         self.lock = Lock()
 
@@ -103,11 +108,23 @@ class Store:
             if now != [self.content, *self.neighbours.values()]:
                 raise ModelError(f"{self.file.name} has been overwritten since it was loaded; load it again")
 
+    @contextlib.contextmanager
+    def compiling_alone(self, run: Run) -> Iterator[None]:
+        """Waits while another process compiles this model, as it is likely to be making the same plan."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # not every folder can be written or locked
+                file = stack.enter_context((self.path / "lock").open("ab"))
+                while not system.try_to_lock(file):
+                    run.poll()
+                    time.sleep(0.02)
+                stack.callback(system.unlock, file)
+            yield
+
     def _plan_files(self, start: object) -> tuple[str, list[Path]]:
         stem = _digest(start, self.neighbours)
         return stem, sorted(self.path.glob(f"{stem}.*.plan"))
 
-    def find(self, start: object, values: Mapping[str, Any]) -> Plan | None:
+    def find(self, start: object, values: Mapping[str, Any], run: Run) -> Plan | None:
         """A stored plan that begins at `start` and fits the call."""
         with self.lock:
             for path in self._plan_files(start)[1]:
@@ -115,17 +132,18 @@ class Store:
                     continue
                 plan, places = codec.decode(record, _TYPES)
                 self.places |= places
-                if plan.match(values) is None:
+                if plan.conditions.match(values) is None:
                     continue
                 blocks = {name: block for name, place in places.items() if (block := self._block(place)) is not None}
                 if len(blocks) == len(places):
-                    restored: Plan = replace(plan, program=self.backend.restore(blocks) if blocks else None)
+                    program = self.backend.restore(blocks, plan.conditions, run) if blocks else None
+                    restored: Plan = replace(plan, program=program)
                     return restored
                 with contextlib.suppress(OSError):
                     path.unlink()
         return None
 
-    def _block(self, place: Place) -> Array | None:
+    def _block(self, place: Extent) -> Array | None:
         with contextlib.suppress(OSError, ValueError):
             if place.file not in self.maps:
                 with (self.path / place.file).open("rb") as file:
@@ -141,20 +159,24 @@ class Store:
         self.check_unchanged()
         with self.lock:
             stem, others = self._plan_files(start)
-            blocks = self.backend.store(plan.program) if plan.program else {}
+            blocks = self.backend.store(plan.program) if isinstance(plan.program, NativeProgram) else {}
             if len(others) >= _MOST_PLANS or sum(block.size for block in blocks.values()) > cache.limit():
                 return
             whole = {file for file in {place.file for place in self.places.values()} if (self.path / file).exists()}
             new = {
                 name: x for name, x in blocks.items() if name not in self.places or self.places[name].file not in whole
             }
-            file, size, pieces, places = f"{_digest(*new, self.neighbours)}.blocks", 0, [], {}
-            for name, block in new.items():
-                padding = bytes(-block.size % ALIGNMENT)
-                pieces += [block, padding]
-                places[name] = Place(file, size, block.size, _checksum(block))
-                size += block.size + len(padding)
-            if not new or cache.write(self.path / file, pieces):
+            file, places = f"{_digest(*new, self.neighbours)}.blocks", dict[str, Extent]()
+
+            def pieces() -> Iterator[Any]:
+                size = 0
+                for name, stored in new.items():
+                    block, padding = stored.content(), bytes(-stored.size % ALIGNMENT)
+                    places[name] = Extent(file, size, block.size, _checksum(block))
+                    size += block.size + len(padding)
+                    yield from (block, padding)
+
+            if not new or cache.write(self.path / file, pieces()):
                 self.places |= places
                 record = codec.encode((replace(plan, program=None), {name: self.places[name] for name in blocks}))
                 cache.write_record(self.path / f"{stem}.{_digest(record)}.plan", record)

@@ -14,7 +14,7 @@ from strida.api import Options, load, model_of
 from strida.errors import InputError
 from strida.ir.dtypes import BOOL, STRING, Array, is_half, is_integer
 from strida.ir.graph import Graph, TensorInfo
-from strida.runtime.model import Model
+from strida.runtime.model import Model, session_of
 from strida.tools.codes import dequantized, quantized
 from strida.tools.progress import logger
 from strida.tools.samples import make_inputs
@@ -78,7 +78,7 @@ def compare(
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"the tolerance must be a number from 0 up, not {tolerance}")
     model = load(source, shapes=shapes, device="reference")
-    graph = model._compiled.graph
+    graph = session_of(model).compiled.graph
     if tolerance is None:
         halves = any(info.dtype is not None and is_half(info.dtype) for info in graph.inputs + graph.outputs)
         tolerance = _TOLERANCE if precision == against_precision == "fp32" and not halves else _HALF_TOLERANCE
@@ -123,7 +123,7 @@ def _compare_models(model: Model, other: Model, inputs: Mapping[str, Any] | None
         differences.append(Difference(ours.name, gap, gap <= tolerance, *measures))
     if (wrong := next((each for each in differences if not each.agrees), None)) is None:
         return Comparison(tolerance, differences, None)
-    label = next((node.label for node in model._compiled.graph.nodes if wrong.tensor in node.outputs), "")
+    label = next((node.label for node in session_of(model).compiled.graph.nodes if wrong.tensor in node.outputs), "")
     return Comparison(tolerance, differences, Divergence(wrong.tensor, wrong.error, label, {}))
 
 
@@ -221,7 +221,7 @@ def _search(probe: _Probe, wrong: Sequence[Difference], model: Model) -> Diverge
         else:
             culprit, model = results.differences[0], results.model
     label = makers[culprit.tensor].label if culprit.tensor in makers else ""
-    steps = (step for program in model._compiled.executor.programs() for step in program.steps)
+    steps = (step for program in session_of(model).compiled.programs() for step in program.steps)
     kernels = {step.kernel: step.origins for step in steps if label in step.origins}
     return Divergence(culprit.tensor, culprit.error, label, kernels)
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from strida import formats
 from strida.errors import UnsupportedError
-from strida.executable.run import StepInfo
+from strida.executable.steps import StepInfo
 from strida.formats.files import ModelFile
 from strida.ir.graph import Graph, Node, TensorInfo
 from strida.ops.functions import is_supported
 from strida.ops.registry import host_step_of, lowering_of
-from strida.runtime.model import Model
+from strida.runtime.model import Model, session_of
 from strida.tools.samples import make_inputs
 
 
@@ -70,7 +70,7 @@ def inspect(source: str | os.PathLike[str] | bytes) -> Summary:
 def plan_of(model: Model, inputs: Mapping[str, Any] | None = None) -> list[PlanStep]:
     """Runs the model once, and lists everything that it has compiled."""
     model.clone().run(make_inputs(model, inputs))
-    programs = model._compiled.executor.programs()
+    programs = session_of(model).compiled.programs()
     return [_plan_step(number, info) for number, program in enumerate(programs) for info in program.steps]
 
 

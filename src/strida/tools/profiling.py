@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from strida.executable.run import StepInfo
+from strida.executable.steps import StepInfo
 from strida.ir.sizes import evaluate
 from strida.lazy import lazy
-from strida.runtime.model import Model
+from strida.runtime.model import Model, session_of
 from strida.tools.samples import make_inputs
 from strida.tools.timing import check_runs
 
@@ -117,7 +117,7 @@ def profile(model: Model, inputs: Mapping[str, Any] | None = None, *, runs: int 
     grouped = [_by_place(record) for record in records]
     calls = _by_place(typical)
     numbers = {place: number for number, place in enumerate(calls)}
-    programs = model._compiled.tracing_executor.programs()
+    programs = session_of(model).compiled.programs(traced=True)
     feeders: dict[object, list[int]] = {
         id(info): [id(steps[n]) for n in info.feeders] for steps in (p.steps for p in programs) for info in steps
     }
@@ -138,7 +138,7 @@ def _record(model: Model, feeds: Mapping[str, Any]) -> list[_Report]:
         reports.append(_Report(info, defaultdict(int, sizes), started - origin, seconds))
 
     twin = model.clone()
-    twin._observer, origin = observe, time.perf_counter()
+    session_of(twin).observer, origin = observe, time.perf_counter()
     twin.run(feeds)
     return reports
 

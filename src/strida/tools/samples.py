@@ -16,7 +16,7 @@ from strida.ir.dtypes import BOOL, FLOAT32, STRING, Array, is_integer
 from strida.ir.graph import SIZE_HINTS_KEY, TensorInfo
 from strida.limits import PHYSICAL_MEMORY
 from strida.runtime.inputs import describe
-from strida.runtime.model import Model
+from strida.runtime.model import Model, session_of
 
 _PICTURE_SIDE = 224
 _LENGTH = 128
@@ -68,7 +68,7 @@ def shape_for(info: TensorInfo, sizes: Mapping[str, int]) -> tuple[int, ...]:
 def _hints(model: Model) -> dict[str, int]:
     """The sizes that the file was saved with. Any tool can write metadata, so what is malformed is passed over."""
     try:
-        hints = json.loads(model._compiled.graph.metadata.get(SIZE_HINTS_KEY, "{}"))
+        hints = json.loads(session_of(model).compiled.graph.metadata.get(SIZE_HINTS_KEY, "{}"))
         return {name: size for name, size in hints.items() if isinstance(size, int) and size > 0}
     except (ValueError, AttributeError):
         return {}

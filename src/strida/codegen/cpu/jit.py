@@ -84,7 +84,7 @@ class Library:
             builder.export_symbol(name)
         with _lock:
             self._tracker = builder.link(_linker(), f"strida{next(_numbers)}")
-            _loaded.update({(target, name): self for name in names})
+            _loaded.update({(_key(target), name): self for name in names})
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])
@@ -143,5 +143,10 @@ def load_objects(objects: Sequence[bytes], names: Sequence[str], target: Target)
         return found if len(found) == len(names) else dict.fromkeys(names, Library(objects, names, target))
 
 
+def _key(target: Target) -> Target:
+    """All that decides the machine code of a given text."""
+    return Target(target.triple, target.cpu, target.features)
+
+
 def _already_loaded(names: Iterable[str], target: Target) -> dict[str, Library]:
-    return {name: library for name in names if (library := _loaded.get((target, name)))}
+    return {name: library for name in names if (library := _loaded.get((_key(target), name)))}

@@ -8,46 +8,24 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
 
 from strida import tuning
+from strida.codegen.call import Argument, BadIndex, Call, Report
 from strida.codegen.cpu.lookup import look_up
 from strida.codegen.cpu.target import Target
 from strida.codegen.kernel import maths
 from strida.codegen.kernel.elementwise import cast, stored_type
 from strida.codegen.kernel.ir import BF16, F32, I32, I64, U8, U16, Index, Type, Value
-from strida.codegen.kernel.llvm import Function
+from strida.codegen.kernel.llvm import emit
 from strida.codegen.plan_kernel import PlanKernel
 from strida.codegen.point import fold_lanes
 from strida.ir.dtypes import ALIGNMENT, FLOAT32, DType
 from strida.ir.sizes import Size, product, round_up
 from strida.ir.tensor import Tensor
 
-IN_ORDER = 0  # as `most_parts`: one thread does all the tasks, one after another
 
-
-class Failure(NamedTuple):
-    """An argument: the number by which the kernel reports that this node met a bad index."""
-
-    origin: str
-
-
-class FailureFlag(NamedTuple):
-    """An argument: where to store that number."""
-
-
-Argument: TypeAlias = Size | Tensor | Failure | FailureFlag  # a tensor stands for its first element's address
-
-
-class Call(NamedTuple):
-    """A kernel, and all that is needed to launch it."""
-
-    function: Function
-    arguments: list[Argument]
-    tasks: Size
-    most_parts: Size  # into which one thread's share is worth splitting, so that others can take some
-    scratch: Size  # bytes for each thread
-    extra_work: Size
+def first_element(x: Tensor) -> Tensor:
+    return x.view([])
 
 
 class Kernel(PlanKernel):
@@ -60,6 +38,10 @@ class Kernel(PlanKernel):
         self.scratch_bytes: Size = 0
         self.extra_work: Size = 0  # that its operations and operands do not show
 
+    def call(self, kind: str) -> Call:
+        costs = self.most_parts, self.scratch_bytes, self.extra_work
+        return Call(emit(self, kind), self.arguments, self.task_count, *costs)
+
     def argument(self, argument: Argument, type: Type = I64) -> Value:
         self.arguments.append(argument)
         with self.at_entry():
@@ -70,7 +52,7 @@ class Kernel(PlanKernel):
         return size if isinstance(size, int) and size in (0, 1) else self.argument(size)
 
     def address(self, x: Tensor) -> Value:
-        return self.argument(x, stored_type(x.dtype).pointer)
+        return self.argument(first_element(x), stored_type(x.dtype).pointer)
 
     def number(self, value: float, type: Type) -> Value:
         """A number that is likely to differ from layer to layer is an argument too."""
@@ -99,8 +81,11 @@ class Kernel(PlanKernel):
             return x.cast(BF16).bitcast(U16)
         return cast(x, source, target, self.target.converts_float16)
 
-    def fail(self, origin: str) -> None:
-        self.argument(FailureFlag(), I64.pointer).store(self.argument(Failure(origin)))
+    def fail(self, origin: str, index: Value, size: Value) -> None:
+        report = self.argument(Report(), I64.pointer)
+        with self.when(report.load().eq(0)):  # later failures may only follow from the first
+            for word, value in enumerate((self.argument(BadIndex(origin)), index, size)):
+                (report + word).store(value)
 
     def gather(self, place: Value, distances: Value) -> Value:
         assert place.type.element

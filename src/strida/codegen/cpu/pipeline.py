@@ -1,12 +1,13 @@
-"""From primitives to kernels and instructions: optimise, select templates, fuse, generate and assemble."""
+"""The passes and templates that make the CPU's kernels."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable
 
-from strida import passes
-from strida.codegen.cpu.kernel import Call, Kernel
+from strida import passes, tuning
+from strida.codegen.call import Call
+from strida.codegen.cpu.kernel import Kernel, first_element
 from strida.codegen.cpu.lookup import lookup_steps
 from strida.codegen.cpu.passes.select import read_as_bfloat16, select
 from strida.codegen.cpu.passes.strips import split_into_strips
@@ -24,19 +25,12 @@ from strida.codegen.cpu.templates import (
     stencil,
     winograd,
 )
-from strida.codegen.dataflow import describe_groups
-from strida.codegen.kernel.llvm import Function, emit
-from strida.executable.assembler import assemble
-from strida.executable.format import Assembly
-from strida.executable.run import StepInfo
-from strida.ir.dtypes import Array
-from strida.ir.primitives import Input, Scan, Scatter, Sort, Suppress
-from strida.ir.tensor import IOTA, Buffer, Tensor, attributes
+from strida.codegen.driver import Pipeline, Rewrite
+from strida.ir.primitives import Scan, Sort, Suppress, Update
+from strida.ir.tensor import Tensor
 from strida.passes.attention import recognise
-from strida.passes.fusion import fuse
 from strida.passes.halves import store_halves
-from strida.passes.memory import plan_arena
-from strida.passes.schedule import Group, groups_in
+from strida.passes.schedule import Group
 
 # By the type of the anchor. Each writes a kernel and says what kind it made.
 _TEMPLATES: dict[type, Callable[[Kernel, Group], str]] = {
@@ -50,80 +44,29 @@ _TEMPLATES: dict[type, Callable[[Kernel, Group], str]] = {
     Scan: sequential.scan,
     Sort: ranking.sort,
     Suppress: ranking.suppress,
-    Scatter: sequential.scatter,
+    Update: sequential.update,
 }
 
 
-class Draft:
-    """A program's kernels and the constants that they read. Nothing is loaded, so the target may be any processor."""
+class CpuPipeline(Pipeline):
+    most_buffers = tuning.FUSION_MOST_READS
 
-    def __init__(
-        self,
-        inputs: Sequence[Input],
-        outputs: Sequence[Tensor],
-        target: Target,
-        poll: Callable[[], None],
-        written: Callable[[Function], None] = lambda function: None,
-    ) -> None:
-        self.inputs = inputs
-        for step in _rewrites(target):
-            poll()
-            outputs = step(outputs)
-        self.steps, self.results = fuse(outputs)
-        self.calls: dict[Group, Call] = {}
-        firsts: dict[object, Group] = {}
-        for group in groups_in(self.steps):
-            poll()
-            first = firsts.setdefault(_structure(group), group)
-            self.calls[group] = _generate(group, target) if first is group else _again(self.calls[first], first, group)
-            written(self.calls[group].function)
-        self.functions = [call.function for call in self.calls.values()]
-        tensors = (x for call in self.calls.values() for x in call.arguments if isinstance(x, Tensor))
-        self.constants = list(dict.fromkeys(x.buffer for x in tensors if x.buffer.constant))
+    def __init__(self, target: Target) -> None:
+        self.target = target
 
-    def assemble(self, folded: Mapping[Buffer, tuple[str, Array]]) -> Assembly:
-        """`folded` is what a ConstantStore made of `constants`."""
-        arena = plan_arena(self.steps, set(self.results))
-        return assemble(self.steps, self.calls, [*self.inputs, *self.results], arena, lambda buffer: folded[buffer][0])
+    def rewrites(self) -> dict[str, Rewrite]:
+        target = self.target
+        rewrites = passes.REWRITES | {"attention": recognise, "strips": split_into_strips}
+        if steps := lookup_steps(target):
+            rewrites["tables"] = functools.partial(tabulate, lookup_steps=steps)
+        if target.has_matrix_unit or target.multiplies_bfloat16:
+            read_by = functools.partial(read_as_bfloat16, target=target)
+            rewrites["halves"] = functools.partial(store_halves, half=amx.bfloat16(), read_by=read_by)
+        return rewrites | {"select": functools.partial(select, target=target)}
 
-    def describe(self) -> list[StepInfo]:
-        return describe_groups({group: (x.function.name, x.function.text) for group, x in self.calls.items()}, "cpu")
+    def generate(self, group: Group) -> Call:
+        k = Kernel(self.target)
+        return k.call(_TEMPLATES[type(group.anchor)](k, group))
 
-
-def _rewrites(target: Target) -> Iterator[Callable[[Sequence[Tensor]], list[Tensor]]]:
-    yield from (*passes.REWRITES, recognise, split_into_strips)
-    if steps := lookup_steps(target):
-        yield functools.partial(tabulate, lookup_steps=steps)
-    if target.has_matrix_unit or target.multiplies_bfloat16:
-        yield functools.partial(store_halves, half=amx.bfloat16(), read_by=lambda op: read_as_bfloat16(op, target))
-    yield functools.partial(select, target=target)
-
-
-def _generate(group: Group, target: Target) -> Call:
-    k = Kernel(target)
-    kind = _TEMPLATES[type(group.anchor)](k, group)
-    return Call(emit(k, kind), k.arguments, k.task_count, k.most_parts, k.scratch_bytes, k.extra_work)
-
-
-def _structure(group: Group) -> object:
-    """All that a template can see of a group. Repeated layers differ only in where their tensors lie."""
-    tensors = _tensors(group)
-    places = list(map(_address, tensors))
-    views = [
-        (x.dtype, x.region if x.buffer is IOTA else x.region[:2], x.buffer.constant, places.index(_address(x)))
-        for x in tensors
-    ]
-    return group.anchor and attributes(group.anchor), repr(group.formula.terms), group.inner, tuple(views)
-
-
-def _tensors(group: Group) -> list[Tensor]:
-    return [*group.tensors, group.anchor.tensor] if group.anchor else group.tensors
-
-
-def _address(x: Tensor) -> object:
-    return x.buffer, x.region.offset
-
-
-def _again(call: Call, first: Group, group: Group) -> Call:
-    moved = {_address(old): new for old, new in zip(_tensors(first), _tensors(group), strict=True)}
-    return call._replace(arguments=[moved[_address(x)] if isinstance(x, Tensor) else x for x in call.arguments])
+    def address(self, x: Tensor) -> Tensor:
+        return first_element(x)

@@ -9,39 +9,26 @@ import contextlib
 import functools
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from strida.codegen.call import BadIndex, Call, Report
 from strida.codegen.gpu.target import Target
 from strida.codegen.kernel import elementwise, shader_maths
-from strida.codegen.kernel.dialects import Dialect
-from strida.codegen.kernel.dialects.cuda import Cuda
-from strida.codegen.kernel.dialects.opencl import OpenCl
-from strida.codegen.kernel.dialects.wgsl import Wgsl
 from strida.codegen.kernel.ir import F32, I32, U16, Index, Operand, Type, Value
-from strida.codegen.kernel.shader import Shader, emit
+from strida.codegen.kernel.languages import DIALECTS
+from strida.codegen.kernel.shader import emit
 from strida.codegen.plan_kernel import PlanKernel
 from strida.ir.dtypes import FLOAT32, DType
+from strida.ir.regions import Region
 from strida.ir.sizes import Size, ceil_div, exact_quotient, expected, product
-from strida.ir.tensor import Buffer, Tensor
+from strida.ir.tensor import Tensor
 from strida.passes.schedule import storage_of
 
 LANES = 4
-DIALECTS: dict[str, Dialect] = {"cuda": Cuda(), "opencl": OpenCl(), "wgsl": Wgsl()}
 
 
-class Failure(NamedTuple):
-    """An argument: the number by which the kernel reports that this node met a bad index."""
-
-    origin: str
-
-
-class Call(NamedTuple):
-    """A kernel, and all that is needed to launch it."""
-
-    shader: Shader
-    buffers: list[Buffer | None]  # None stands for the word in which failures are reported
-    arguments: list[Size | Failure]
-    groups: Size
+def whole_buffer(x: Tensor) -> Tensor:
+    """A kernel binds whole buffers, and adds any offset itself."""
+    return Tensor(storage_of(x.buffer), Region((), ()))
 
 
 class Kernel(PlanKernel):
@@ -53,15 +40,15 @@ class Kernel(PlanKernel):
         super().__init__([])
         self.target, self.threads = target, target.threads
         self.groups: Size = 1
-        self.buffers: dict[Buffer | None, Value] = {}
-        self.arguments: dict[Size | Failure, Value] = {}
+        self.buffers: dict[Tensor | Report, Value] = {}
+        self.arguments: dict[Size | BadIndex, Value] = {}
         self.thread, self.group = self.emit("thread", I32, ()), self.emit("group", I32, ())
 
     def call(self, kind: str) -> Call:
         shader = emit(self, kind, DIALECTS[self.target.language], self.threads)
-        return Call(shader, list(self.buffers), list(self.arguments), self.groups)
+        return Call(shader, [*self.buffers, *self.arguments], self.groups)
 
-    def argument(self, argument: Size | Failure) -> Value:
+    def argument(self, argument: Size | BadIndex) -> Value:
         if argument not in self.arguments:
             with self.at_entry():
                 self.arguments[argument] = self.emit("argument", I32, (), len(self.arguments))
@@ -70,16 +57,18 @@ class Kernel(PlanKernel):
     def size(self, size: Size) -> Index:
         return size if isinstance(size, int) else self.argument(size)
 
-    def memory(self, buffer: Buffer | None) -> Value:
-        if buffer not in self.buffers:
-            type = elementwise.stored_type(buffer.dtype) if buffer else I32
+    def memory(self, x: Tensor | Report) -> Value:
+        if x not in self.buffers:
+            type, constant = (
+                (elementwise.stored_type(x.dtype), x.buffer.constant) if isinstance(x, Tensor) else (I32, False)
+            )
             with self.at_entry():
-                self.buffers[buffer] = self.emit("memory", type.pointer, (), bool(buffer and buffer.constant))
-        return self.buffers[buffer]
+                self.buffers[x] = self.emit("memory", type.pointer, (), constant)
+        return self.buffers[x]
 
     def address(self, x: Tensor) -> Value:
         """An offset is an argument, so that the parts of a split or a concat can share a kernel."""
-        memory = self.memory(storage_of(x.buffer))
+        memory = self.memory(whole_buffer(x))
         return memory if x.region.offset == 0 else memory + self.argument(x.region.offset)
 
     def number(self, value: float, type: Type) -> Value:
@@ -96,8 +85,13 @@ class Kernel(PlanKernel):
             return self.vector([self.ptx("cvt.rn.bf16.f32 $0, $1;", U16, x.lane(n)) for n in range(x.type.lanes)])
         return elementwise.cast(x, source, target, native_float16=True)
 
-    def fail(self, origin: str) -> None:
-        self.memory(None).store(self.argument(Failure(origin)))
+    def fail(self, origin: str, index: Value, size: Value) -> None:
+        """In three words of 64 bits, each written as two halves."""
+        report = self.memory(Report())
+        with self.when(report.load().eq(0)):  # later failures may only follow from the first
+            report.store(self.argument(BadIndex(origin)))
+            for place, half in enumerate((index, index >> 32, size), 2):
+                (report + place).store(half.cast(I32))
 
     def moves_whole(self, x: Tensor, axis: int, width: int) -> bool:
         return is_aligned(x, axis, width)

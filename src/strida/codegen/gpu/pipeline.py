@@ -1,13 +1,16 @@
-"""From primitives to a GPU's kernels: optimise, select templates, fuse and generate. It needs no device."""
+"""The passes and templates that make a GPU's kernels."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 
-from strida import passes
-from strida.codegen.dataflow import describe_groups
-from strida.codegen.gpu.kernel import Call, Kernel
+import numpy as np
+
+from strida import passes, tuning
+from strida.codegen.call import Call
+from strida.codegen.driver import Pipeline, Rewrite
+from strida.codegen.gpu.kernel import Kernel, whole_buffer
 from strida.codegen.gpu.passes.projections import merge_projections
 from strida.codegen.gpu.passes.select import select
 from strida.codegen.gpu.target import Target
@@ -23,15 +26,14 @@ from strida.codegen.gpu.templates import (
     tiles,
 )
 from strida.codegen.gpu.wgsl_kernel import WgslKernel
-from strida.executable.run import StepInfo
-from strida.ir.dtypes import DType
-from strida.ir.primitives import Scan, Scatter, Sort
-from strida.ir.tensor import IOTA, Buffer, Tensor, attributes
+from strida.errors import LimitError
+from strida.ir.dtypes import FLOAT64, DType, is_integer
+from strida.ir.guards import surely_at_most
+from strida.ir.primitives import Scan, Sort, Suppress, Update
+from strida.ir.tensor import Buffer, Map, Tensor
 from strida.passes.attention import recognise
-from strida.passes.fusion import fuse
 from strida.passes.halves import store_halves
-from strida.passes.rewrite import scalar_of
-from strida.passes.schedule import Group, groups_in, storage_of
+from strida.passes.schedule import Group
 
 # By the type of the anchor. Each writes a kernel and says what kind it made.
 _TEMPLATES: dict[type, Callable[[Kernel, Group], str]] = {
@@ -43,59 +45,45 @@ _TEMPLATES: dict[type, Callable[[Kernel, Group], str]] = {
     tensor_attention.TensorAttention: tensor_attention.tensor_attention,
     Scan: ordering.scan,
     Sort: ordering.sort,
-    Scatter: ordering.scatter,
+    Update: ordering.update,
 }
 _RESERVED_BUFFERS = 10  # an anchor's operands, the result, the word for failures, and what fusion may overshoot by
 
 
-class Draft:
-    def __init__(self, outputs: Sequence[Tensor], target: Target, half: DType | None, poll: Callable[[], None]) -> None:
-        for step in _rewrites(target, half):
-            poll()
-            outputs = step(outputs)
-        self.steps, self.results = fuse(outputs, max(target.most_buffers - _RESERVED_BUFFERS, 2))
-        self.calls: dict[Group, Call] = {}
-        firsts: dict[object, Group] = {}
-        for group in groups_in(self.steps):
-            poll()
-            first = firsts.setdefault(_structure(group), group)
-            self.calls[group] = _generate(group, target) if first is group else _again(self.calls[first], first, group)
+class GpuPipeline(Pipeline):
+    def __init__(self, target: Target, half: DType | None) -> None:
+        """`half` is the type in which float32 operands may be rounded."""
+        self.target, self.half = target, half
+        self.most_buffers = min(max(target.most_buffers - _RESERVED_BUFFERS, 2), tuning.FUSION_MOST_READS)
 
-    def describe(self, device: str) -> list[StepInfo]:
-        return describe_groups(
-            {group: (call.shader.name, call.shader.text) for group, call in self.calls.items()}, device
-        )
+    def can_compute(self, buffer: Buffer) -> bool:
+        dtypes = {buffer.dtype, *(x.dtype for x in buffer.operands)}
+        wide = any(is_integer(dtype) and dtype.itemsize == 8 for dtype in dtypes)
+        wide |= isinstance(buffer, Map) and buffer.op == "cast" and buffer.dtype == np.uint32  # it goes through int64
+        if (wide and not self.target.has_int64) or (FLOAT64 in dtypes and not self.target.has_float64):
+            return False
+        if isinstance(buffer, Update):
+            return buffer.op is None or buffer.dtype.itemsize == 4 or ordering.has_few_rivals(buffer)
+        if isinstance(buffer, Sort):
+            return surely_at_most(buffer.operands[0].shape[-1], ordering.LONGEST_SORT)
+        return not isinstance(buffer, Suppress)
 
+    def rewrites(self) -> dict[str, Rewrite]:
+        fits = functools.partial(attention.fits, target=self.target)
+        rewrites: dict[str, Rewrite] = passes.REWRITES | {
+            "attention": functools.partial(recognise, fits=fits),
+            "projections": merge_projections,
+        }
+        if self.half:
+            rewrites["halves"] = functools.partial(store_halves, half=self.half)
+        return rewrites | {"select": functools.partial(select, target=self.target, half=self.half)}
 
-def _rewrites(target: Target, half: DType | None) -> Iterator[Callable[[Sequence[Tensor]], list[Tensor]]]:
-    yield from passes.REWRITES
-    yield functools.partial(recognise, fits=lambda op: attention.fits(op, target))
-    yield merge_projections
-    if half:
-        yield functools.partial(store_halves, half=half)
-    yield functools.partial(select, target=target, half=half)
+    def generate(self, group: Group) -> Call:
+        k = WgslKernel(self.target) if self.target.language == "wgsl" else Kernel(self.target)
+        call = k.call(_TEMPLATES[type(group.anchor)](k, group))
+        if len(k.buffers) > self.target.most_buffers:
+            raise LimitError(f"{', '.join(group.origins)}: it reads more tensors than the device can bind")
+        return call
 
-
-def _generate(group: Group, target: Target) -> Call:
-    k = WgslKernel(target) if target.language == "wgsl" else Kernel(target)
-    return k.call(_TEMPLATES[type(group.anchor)](k, group))
-
-
-def _structure(group: Group) -> object:
-    """All that a template can see of a group. Repeated layers differ only in their buffers."""
-    buffers = _buffers(group)
-    views = [
-        (x.dtype, x.region, x.buffer.constant, x.buffer is IOTA, scalar_of(x) if not x.rank else None)
-        for x in group.tensors
-    ]
-    sharing = tuple(map(buffers.index, buffers))
-    return group.anchor and attributes(group.anchor), repr((group.formula.terms, views)), group.inner, sharing
-
-
-def _buffers(group: Group) -> list[Buffer]:
-    return [storage_of(x.buffer) for x in group.tensors]
-
-
-def _again(call: Call, first: Group, group: Group) -> Call:
-    moved = dict(zip(_buffers(first), _buffers(group), strict=True))
-    return call._replace(buffers=[buffer and moved[buffer] for buffer in call.buffers])
+    def address(self, x: Tensor) -> Tensor:
+        return whole_buffer(x)

@@ -185,7 +185,7 @@ class _Emitter:
         match op:
             case "store":
                 return f"store {_typed(args[1])}, {_typed(args[0])}, align {max(args[1].type.bits // 8, 1)}"
-            case "publish":  # other threads that see this store also see all earlier ones
+            case "store_release":  # other threads that see this store also see all earlier ones
                 return f"store atomic {_typed(args[1])}, {_typed(args[0])} release, align 8"
             case "prefetch":  # detail: 3 for the first-level cache, 2 for the second
                 return self.call("llvm.prefetch.p0", "void", [_typed(args[0]), "i32 0", f"i32 {detail}", "i32 1"])
@@ -245,12 +245,14 @@ class _Emitter:
                 return self.lane_by_lane(detail + "f" * (type.bits == 32), args[0])
             case "function":
                 return self.call(f"llvm.{detail}.{_suffix(type)}", target, typed)
-            case "observe":  # the other half of `publish`
+            case "load_acquire":
                 return f"load atomic {_type(I64)}, {typed[0]} acquire, align 8"
             case "atomic":
                 return f"atomicrmw {detail} {typed[0]}, {typed[1]} acq_rel"
             case "call":
                 return self.call_function(detail, target, args)
+            case "call_pointer":
+                return f"call {target} {_name(args[0])}({', '.join(typed[1:])})"
         raise AssertionError(f"the kernel IR has no operation {op}")
 
     def assemble(self, lanes: Sequence[str], target: str) -> str:

@@ -24,7 +24,7 @@ def element_type(number: int) -> DType:
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     dtype = element_type(to)
     if dtype == STRING:
-        raise NeedsHost
+        raise NeedsHost("it makes strings")
     return narrow.convert(x, dtype, bool(saturate), round_mode)
 
 

@@ -1,17 +1,18 @@
-"""If, While, Loop and Scan inside a plan. Where shapes do not hold still, the host follows the flow instead."""
+"""If, While, Loop and Scan inside a plan. Where that cannot be, the host follows the flow instead."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from strida.errors import ModelError, StridaError, UnsupportedError
 from strida.ir import flow, guards
 from strida.ir.dtypes import INT64
 from strida.ir.graph import OWN_DOMAIN, Graph, Node
+from strida.ir.guards import NeedsValue
 from strida.ir.sizes import Size, Sym
 from strida.ir.tensor import Tensor, as_tensor, constant
-from strida.ops.context import NeedsHost, NeedsValue, current
+from strida.ops.context import NeedsHost, current
 from strida.ops.known import known_bool, known_size
 from strida.ops.registry import operator
 
@@ -20,11 +21,11 @@ from strida.ops.registry import operator
 def _or_on_host() -> Iterator[None]:
     """A subgraph that is never reached may be invalid, so an error here only sends the node to the host."""
     if not current().native_flow:
-        raise NeedsHost
+        raise NeedsHost("the run is traced")
     try:
         yield
-    except (flow.ShapesChange, StridaError):
-        raise NeedsHost from None
+    except (flow.ShapesChange, StridaError) as error:
+        raise NeedsHost(str(error)) from None
 
 
 def _unless_true(condition: Tensor | None) -> Tensor | None:
@@ -53,37 +54,38 @@ def if_(condition: Tensor, *, then_branch: Graph, else_branch: Graph) -> tuple[T
         return tuple(inline(then_branch if taken else else_branch, []))
 
 
-def _first_trip_goes_ahead(initial: Sequence[Tensor], going: Tensor | None) -> bool:
+def _looped(
+    body: Callable[[Size, list[Tensor]], flow.Trip], initial: Sequence[Tensor], trips: Size | None, going: Tensor | None
+) -> tuple[list[Tensor], list[Tensor]]:
     """A tensor list starts empty and gets its shape on the first trip. If that is sure to be made, it is peeled off."""
-    return any(x.is_empty for x in initial) and (going is None or bool(_known_now(going)))
+    peels = trips is None and any(x.is_empty for x in initial) and (going is None or _known_now(going))
+    if peels:
+        with suppress(flow.ShapesChange):
+            return flow.loop(body, initial, None, going)
+        if not (first := body(0, list(initial))).stacked:
+            return flow.loop(lambda n, values: body(n + 1, values), first.carried, None, first.going, may_grow=True)
+    return flow.loop(body, initial, trips, going, may_grow=True)
 
 
 @operator("While", domain=OWN_DOMAIN)
 def while_(*initial: Tensor, cond: Graph, body: Graph) -> tuple[Tensor, ...]:
     inline = current().inline
 
-    def trip(counter: Sym, carried: list[Tensor]) -> flow.Trip:
+    def trip(counter: Size, carried: list[Tensor]) -> flow.Trip:
         updated = inline(body, carried)
         return flow.Trip(updated, going=inline(cond, updated)[0])
 
-    def run(carried: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return tuple(flow.loop(trip, carried, None, inline(cond, carried)[0])[0])
-
     with _or_on_host():
-        try:
-            return run(initial)
-        except flow.ShapesChange:
-            if not _first_trip_goes_ahead(initial, inline(cond, initial)[0]):
-                raise
-            return run(inline(body, initial))
+        return tuple(_looped(trip, initial, None, inline(cond, initial)[0])[0])
 
 
 @operator("Loop")
 def loop(limit: Tensor | None = None, going: Tensor | None = None, *initial: Tensor, body: Graph) -> tuple[Tensor, ...]:
     inline = current().inline
     trips = None if limit is None else guards.larger(known_size(limit), 0)
-    if going is not None and len(body.outputs) > len(initial) + 1:  # stacking needs the exact number of trips
-        trips, going = trips if known_bool(going) else 0, None
+    stacks = len(body.outputs) > len(initial) + 1
+    if stacks and going is not None and (starts := _known_now(going)) is not None:  # the trips may then be known too
+        trips, going = trips if starts else 0, None
 
     def trip(counter: Size, carried: list[Tensor]) -> flow.Trip:
         header = [as_tensor(counter, INT64), constant(True)]
@@ -93,13 +95,7 @@ def loop(limit: Tensor | None = None, going: Tensor | None = None, *initial: Ten
         return flow.Trip(results[: len(carried)], results[len(carried) :], _unless_true(again))
 
     with _or_on_host():
-        try:
-            carried, stacked = flow.loop(trip, initial, trips, _unless_true(going))
-        except flow.ShapesChange:
-            if trips is not None or len(body.outputs) > len(initial) + 1 or not _first_trip_goes_ahead(initial, going):
-                raise
-            first = trip(0, list(initial))
-            carried, stacked = flow.loop(lambda n, values: trip(n + 1, values), first.carried, None, first.going)
+        carried, stacked = _looped(trip, initial, trips, _unless_true(going))
     return (*carried, *stacked)
 
 
@@ -132,14 +128,14 @@ def scan(*inputs: Tensor, body: Graph, node: Node) -> tuple[Tensor, ...]:
         scanned = zip(inputs[layout.states :], layout.inputs, strict=True)
         sequences = [(x.flip(axis) if backwards else x).move_axis(axis, 0) for x, (axis, backwards) in scanned]
         length = sequences[0].shape[0]
-        if not all(guards.equal(x.shape[0], length) for x in sequences):
+        if not all(guards.match(x.shape[0], length) for x in sequences):
             raise ModelError("the scanned inputs differ in length")
 
         def trip(counter: Sym, carried: list[Tensor]) -> flow.Trip:
             results = inline(body, carried + [x.select(0, counter) for x in sequences])
             return flow.Trip(results[: layout.states], results[layout.states :])
 
-        carried, stacked = flow.loop(trip, inputs[: layout.states], length)
+        carried, stacked = flow.loop(trip, inputs[: layout.states], length, may_grow=True)
         outputs = zip(stacked, layout.outputs, strict=True)
         return carried + [(x.flip(0) if backwards else x).move_axis(0, axis) for x, (axis, backwards) in outputs]
 

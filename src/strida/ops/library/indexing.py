@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from strida.errors import ModelError
+from strida.errors import InputError, ModelError
 from strida.ir import build, guards
 from strida.ir.dtypes import BOOL, INT64, STRING, is_float, is_integer
 from strida.ir.graph import Node
 from strida.ir.primitives import Combine
 from strida.ir.regions import Region
 from strida.ir.sizes import Size, product, total, varies_in_run
-from strida.ir.tensor import Iota, Operand, Tensor, apply, as_tensor, constant, empty
+from strida.ir.tensor import Iota, Operand, Tensor, apply, as_tensor, constant, current_scope, empty
 from strida.ops.known import known_int, known_size, measure
 from strida.ops.library.casting import element_type
 from strida.ops.library.shapes import along
@@ -23,8 +23,7 @@ _REDUCTIONS: dict[str, Combine | None] = {"none": None, "add": "add", "mul": "mu
 
 def checked_from_front(index: Tensor, size: Size) -> Tensor:
     """Like `build.checked`, for indices and lengths that may not be negative."""
-    index = index.cast(INT64)
-    return build.checked(build.where(index < 0, size, index), size)
+    return build.checked(index.cast(INT64), size, from_end=False)
 
 
 @operator("Gather")
@@ -36,11 +35,15 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         reaches = [(count - 1) * step for count, step in run.axes]
         low = run.offset + total(guards.smaller(reach, 0) for reach in reaches)
         high = run.offset + total(guards.larger(reach, 0) for reach in reaches)
-        wrap = size if guards.less(high, 0) else 0
-        if guards.at_most(0, low + wrap) and guards.less(high + wrap, size):
+        wrap = size if guards.surely_at_most(high, -1) else 0
+        if guards.surely_at_most(0, low + wrap) and guards.surely_at_most(high + wrap + 1, size):
             axes = x.region.axes
             axes[axis : axis + 1] = [(count, step * stride) for count, step in run.axes]
             return x.view(axes, (run.offset + wrap) * stride)
+        if current_scope() is None and guards.surely_at_most(size, high) and not varies_in_run(indices.size):
+            raise InputError(
+                f"the index {high} is out of range for a size of {size}"
+            )  # now, while the limit can still be traced to an input
     return build.take(x, build.checked(indices, size), axis)
 
 
@@ -61,12 +64,12 @@ def _as_run(indices: Tensor) -> Region | None:
 
 def _check_elements(x: Tensor, indices: Tensor, axis: int) -> None:
     sizes = enumerate(zip(indices.shape, x.shape, strict=False))
-    if indices.rank != x.rank or not all(i == axis or guards.at_most(used, size) for i, (used, size) in sizes):
+    if indices.rank != x.rank or not all(i == axis or guards.within(used, size) for i, (used, size) in sizes):
         raise ModelError(f"the indices {list(indices.shape)} do not fit the data {list(x.shape)}")
 
 
 def _check_updates(updates: Tensor, shape: tuple[Size, ...]) -> None:
-    if updates.rank != len(shape) or not all(map(guards.equal, updates.shape, shape)):
+    if updates.rank != len(shape) or not all(map(guards.match, updates.shape, shape)):
         raise ModelError(f"the updates have the shape {list(updates.shape)}, not {list(shape)}")
 
 
@@ -111,9 +114,8 @@ def _scatter(x: Tensor, indices: list[Tensor], updates: Tensor, reduction: str) 
     return (means if is_float(wide) else means - (apply("rem", sums, counts) < 0).cast(wide)).cast(x.dtype)
 
 
-def _scatter_along(x: Tensor, axis: int, places: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
-    indices = [places if i == axis else build.coordinates(updates.shape, i) for i in range(x.rank)]
-    return _scatter(x, indices, updates, reduction)
+def _indices_along(axis: int, places: Tensor, updates: Tensor) -> list[Tensor]:
+    return [places if i == axis else build.coordinates(updates.shape, i) for i in range(updates.rank)]
 
 
 @operator("ScatterElements", "Scatter")
@@ -121,7 +123,7 @@ def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int =
     axis = x.axis(axis)
     _check_elements(x, indices, axis)
     _check_updates(updates, indices.shape)
-    return _scatter_along(x, axis, build.checked(indices, x.shape[axis]), updates, reduction)
+    return _scatter(x, _indices_along(axis, build.checked(indices, x.shape[axis]), updates), updates, reduction)
 
 
 @operator("ScatterND")
@@ -146,13 +148,14 @@ def tensor_scatter(
     if starts is not None:
         places = places + along(starts.cast(INT64).broadcast(cache.shape[:1]), [0], cache.rank)
     places = build.checked(apply("rem", places, size), size) if mode == "circular" else checked_from_front(places, size)
-    return _scatter_along(cache, axis, places, updates)
+    distinct = mode == "linear" or guards.surely_at_most(updates.shape[axis], size)
+    return build.scatter(cache, _indices_along(axis, places, updates), updates, distinct=distinct)
 
 
 @operator("OneHot")
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
     count = known_size(depth)
-    if guards.less(count, 0) or not guards.equal(values.size, 2) or not -indices.rank - 1 <= axis <= indices.rank:
+    if not guards.within(0, count) or not guards.equal(values.size, 2) or not -indices.rank - 1 <= axis <= indices.rank:
         raise ModelError(f"needs a depth and two values on a new axis, not {count} and {values.size} on axis {axis}")
     indices, values = indices.cast(INT64).unsqueeze(axis), values.reshape((2,))
     classes = along(build.arange(count), [axis], indices.rank)
@@ -196,10 +199,11 @@ def true_positions(mask: Tensor) -> Tensor:
     if distinct.size == 1 and distinct.is_constant:  # how old exporters write a range
         return build.arange(size if value_of(distinct).item() else 0)
     mask = mask.reshape((size,))
-    count = measure(build.reduce("add", mask.cast(INT64), [0], keep=False))
+    count = measure(build.reduce("add", mask.cast(INT64), [0], keep=False), size)
     # The false elements all go to one spare place at the end.
-    places = build.where(mask, apply("min", build.scan("add", mask.cast(INT64), 0) - 1, count), count)
-    return build.scatter(build.full([count + 1], 0, INT64), [places], build.arange(size)).slice(0, 0, count)
+    places = build.where(mask, build.scan("add", mask.cast(INT64), 0) - 1, count)
+    found = build.scatter(build.full([count + 1], 0, INT64), [places], build.arange(size), distinct=True)
+    return found.slice(0, 0, count)
 
 
 @operator("NonZero")
@@ -222,7 +226,7 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
 @operator("TopK", ignored=["sorted"])
 def top_k(x: Tensor, k: Tensor | int, *, axis: int = -1, largest: int = 1) -> tuple[Tensor, Tensor]:
     axis, count = x.axis(axis), known_size(k)
-    if guards.less(count, 0) or guards.less(x.shape[axis], count):
+    if not (guards.within(0, count) and guards.within(count, x.shape[axis])):
         raise ModelError(f"cannot pick {count} elements along axis {axis} of {list(x.shape)}")
     indices = build.argsort(x, axis, count, bool(largest))
     return build.gather(x, {axis: indices}), indices

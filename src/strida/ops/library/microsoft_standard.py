@@ -22,7 +22,7 @@ from strida.ops.library.selection import unique
 from strida.ops.library.shapes import range_, unsqueeze
 from strida.ops.library.signal import dft
 from strida.ops.lowering import lower_node
-from strida.ops.registry import MICROSOFT, host_operator, operator
+from strida.ops.registry import MICROSOFT, operator
 
 _ADOPTING_OPSET = 29
 _SHARED_ATTRIBUTES = ("activation", "chunk_size", "dilation", "kv_num_heads", "q_num_heads", "scale", "update_rule")
@@ -68,7 +68,7 @@ def range_by_one(start: Tensor, limit: Tensor, delta: Tensor | None = None) -> T
     return range_(start, limit, as_tensor(1, start.dtype) if delta is None else delta)
 
 
-@host_operator("Unique", domain=MICROSOFT)
+@operator("Unique", domain=MICROSOFT)
 def unique_in_order(x: Array) -> tuple[Array, Array, Array]:
     values, _, inverse, counts = unique(x, sorted=0)
     return values, inverse, counts

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from strida.errors import ModelError
 from strida.ir import build, guards
 from strida.ir.graph import Node
-from strida.ir.sizes import Size, ceil_div, total
+from strida.ir.sizes import Size, ceil_div, running_totals, total
 from strida.ir.tensor import Operand, Tensor, apply, as_tensor
 from strida.ops.known import known_ints, known_sizes
 from strida.ops.library.shapes import known_shape
@@ -33,7 +33,7 @@ def slice_(
         else:
             start, end = _clamp(start, size, 0, size - 1), _clamp(end, size, -1, size - 1)
         span = guards.larger(end - start if step > 0 else start - end, 0)
-        if guards.at_most(span, abs(step)) and abs(step) > 1:
+        if abs(step) > 1 and guards.surely_at_most(span, abs(step)):
             span, step = guards.smaller(span, 1), 1
         x = x.slice(axis, start, ceil_div(span, abs(step)), step)
     return x
@@ -42,7 +42,7 @@ def slice_(
 def _clamp(index: Size, size: Size, low: Size, high: Size) -> Size:
     if isinstance(index, int) and abs(index) >= _ENDLESS:
         return high if index > 0 else guards.smaller(low, high)
-    return guards.smaller(guards.larger(index + size if guards.less(index, 0) else index, low), high)
+    return guards.smaller(guards.larger(index + guards.if_negative(index, size), low), high)
 
 
 @operator("Split")
@@ -55,9 +55,9 @@ def split_(
         sizes = [guards.larger(guards.smaller(each, size - part * each), 0) for part in range(count)]
     else:
         sizes = known_shape(split)
-    if not guards.equal(total(sizes), size):
+    if not guards.match(total(sizes), size):
         raise ModelError(f"the parts {sizes} do not add up to {size}")
-    return tuple(x.slice(axis, total(sizes[:part]), sizes[part]) for part in range(len(sizes)))
+    return tuple(x.slice(axis, start, length) for start, length in zip(running_totals(sizes), sizes, strict=False))
 
 
 @operator("Concat")
@@ -91,7 +91,7 @@ def pad(
     for axis, front, back in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
         before[axis], after[axis] = guards.larger(front, 0), guards.larger(back, 0)
         kept = x.shape[axis] + (front - before[axis]) + (back - after[axis])  # a negative pad crops
-        if guards.less(kept, 0):  # it crops into the padding of the other side
+        if not guards.within(0, kept):  # it crops into the padding of the other side
             left = x.shape[axis] + front + back
             if guards.less(left, 0):
                 raise ModelError(f"the pads {amounts} remove more than the shape {list(x.shape)} holds")

@@ -95,7 +95,7 @@ def grid_sample(
 def _box_images(x: Tensor, boxes: Tensor, columns: int, images: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
     """`x` as [batch, channels, height, width, 1, 1], and the index that picks each box's image from it."""
     fits = (x.rank, boxes.rank, images.rank) == (4, 2, 1) and guards.equal(boxes.shape[1], columns)
-    if not (fits and guards.equal(boxes.shape[0], images.size)):
+    if not (fits and guards.match(boxes.shape[0], images.size)):
         raise ModelError(f"{list(x.shape)} must be images, and {list(boxes.shape)} one box of {columns} for each index")
     return x.unsqueeze(-1).unsqueeze(-1), {0: along(checked_from_front(images, x.shape[0]), [0], 6)}
 

@@ -11,6 +11,7 @@ import numpy as np
 from strida.errors import ModelError
 from strida.ir import build, guards
 from strida.ir.dtypes import FLOAT32, INT64, STRING, Array, is_integer
+from strida.ir.guards import NeedsValue
 from strida.ir.sizes import Size, ceil_div, product
 from strida.ir.tensor import Tensor, apply, as_tensor, broadcast_shape, constant
 from strida.ops.known import known_floats, known_ints, known_size, known_sizes, measure
@@ -19,7 +20,7 @@ from strida.ops.registry import operator
 
 def known_shape(shape: Tensor | Sequence[int]) -> list[Size]:
     sizes = known_sizes(shape)
-    if any(guards.less(size, 0) for size in sizes):
+    if not all(guards.within(0, size) for size in sizes):
         raise ModelError(f"the shape {sizes} has a negative size")
     return sizes
 
@@ -82,18 +83,24 @@ def range_(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     start, limit, delta = (x.widen().reshape(()) for x in (start, limit, delta))
     if delta.is_constant and not 0 < abs(known_floats(delta)[0]) < math.inf:
         raise ModelError("the step must be finite and not 0")
-    count = measure(apply("ceil", (limit - start) / delta).cast(INT64))
-    return (start + build.arange(guards.larger(count, 0)).cast(start.dtype) * delta).cast(dtype)
+    steps = apply("ceil", (limit - start) / delta).cast(INT64)
+    try:
+        count = guards.larger(known_size(steps), 0)
+    except NeedsValue:
+        count = measure(apply("max", steps, 0))
+    return (start + build.arange(count).cast(start.dtype) * delta).cast(dtype)
 
 
 @operator("Reshape")
 def reshape(x: Tensor, shape: Tensor | Sequence[int], *, allowzero: int = 0) -> Tensor:
     asked = known_sizes(shape)
-    sizes = [x.shape[axis] if not allowzero and guards.equal(size, 0) else size for axis, size in enumerate(asked)]
-    inferred = [axis for axis, size in enumerate(sizes) if guards.less(size, 0)]
+    sizes = [x.shape[axis] if not allowzero and guards.is_zero(size) else size for axis, size in enumerate(asked)]
+    for size, old in () if allowzero else zip(sizes, x.shape, strict=False):
+        guards.expect_some(size, old)  # a measured 0 would stand for the old size too
+    inferred = [axis for axis, size in enumerate(sizes) if not guards.within(0, size)]
     if inferred:
         rest = product(size for axis, size in enumerate(sizes) if axis != inferred[0])
-        if len(inferred) > 1 or not guards.equal(sizes[inferred[0]], -1) or guards.equal(rest, 0):
+        if len(inferred) > 1 or not guards.equal(sizes[inferred[0]], -1) or guards.is_zero(rest):
             raise ModelError(f"cannot reshape {list(x.shape)} to {asked}")
         sizes[inferred[0]] = x.size // rest
     return build.before_reshape(x).reshape(sizes)  # a layout lasts through a chain of reshapes and transposes
@@ -108,7 +115,7 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 def squeeze(x: Tensor, axes: Tensor | Sequence[int] | None = None) -> Tensor:
     chosen = [] if axes is None else [x.axis(axis) for axis in known_ints(axes)]
     chosen = chosen or [axis for axis, size in enumerate(x.shape) if guards.equal(size, 1)]
-    if not all(guards.equal(x.shape[axis], 1) for axis in chosen):
+    if not all(guards.match(x.shape[axis], 1) for axis in chosen):
         raise ModelError(f"cannot squeeze the axes {chosen} of {list(x.shape)}")
     return x.view([pair for axis, pair in enumerate(x.region.axes) if axis not in chosen])
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from strida.api import load
-from strida.devices.cpu import CpuBackend
 from strida.errors import InputError
-from strida.runtime.model import Model
+from strida.runtime.backend import NativeBackend
+from strida.runtime.model import Model, session_of
 from strida.tools.exporting import glue, sources
 from strida.tools.exporting.examples import example_calls
 from strida.tools.exporting.package import Package
@@ -38,21 +38,25 @@ def export(
     name: str = "model",
     sizes: Sequence[Mapping[str, int]] = (),
     examples: Sequence[Mapping[str, Any]] = (),
+    capacity: int = 1024,
 ) -> Export:
     """Writes NAME.o, NAME.h, NAME.weights and NAME_example.c. Every C symbol begins with `name`.
 
     `target` is a triple such as "aarch64-linux-gnu", and `cpu` a name such as "neon-dot"; with neither, the code is
     for this processor. Each item of `sizes` (open sizes by name) and of `examples` (inputs by name) gets a plan,
-    which covers all calls that have their sizes of 0 and 1 in the same places.
+    which covers all calls that have their sizes of 0 and 1 in the same places. Memory is set aside for
+    `capacity` where a size depends on data and has no bound of its own.
     """
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
         raise InputError(f"the name {name!r} begins C symbols, so it must be a letter and then letters, digits or _")
+    if not isinstance(capacity, int) or capacity < 1:
+        raise InputError(f"capacity must be a whole number from 1 up, not {capacity!r}")
     processor, cpu = choose_target(target, cpu)
     model = model if isinstance(model, Model) else load(model, threads=1)
-    if isinstance(backend := model._compiled.backend, CpuBackend):
+    if isinstance(backend := session_of(model).compiled.backend, NativeBackend) and not backend.gpus:
         features = processor.features - {"amx-bf16"}  # a program would first have to ask the system for it
-        processor = replace(processor, features=features, allows_bfloat16=backend.machine.target.allows_bfloat16)
-    package = Package(model, example_calls(model, sizes, examples), processor)
+        processor = replace(processor, features=features, allows_bfloat16=backend.cpu.target.allows_bfloat16)
+    package = Package(model, example_calls(model, sizes, examples), processor, capacity)
     contents: dict[str, Sequence[bytes | memoryview]] = {
         f"{name}.o": [glue.object_file(package, name)],
         f"{name}.h": [sources.header(package, name, cpu).encode()],

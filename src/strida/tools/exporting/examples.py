@@ -11,7 +11,7 @@ from strida.errors import InputError, UnsupportedError
 from strida.ir.dtypes import STRING, Array
 from strida.ir.graph import TensorInfo
 from strida.runtime.inputs import as_array, describe, nearest
-from strida.runtime.model import Model
+from strida.runtime.model import Model, session_of
 
 _BATCHES = (1, 2)  # for a size that only ever comes first in a shape
 _LENGTH = 128  # for any other; strided networks can halve it many times
@@ -46,7 +46,7 @@ def example_calls(
 
 def _call(model: Model, sizes: Mapping[str, int], given: Mapping[str, Any]) -> Example:
     """Inputs that are not given are zeros, as a plan seldom looks at more than their shapes."""
-    state, sizes = dict(model.state), dict(sizes)
+    state, sizes = {name: model.state[name] for name in session_of(model).compiled.initial_state}, dict(sizes)
     infos = {info.name: info for info in model.inputs}
     infos |= {name: TensorInfo(name, array.dtype, array.shape) for name, array in state.items()}
     arrays = {}

@@ -8,11 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from strida.codegen.constants import ConstantStore
 from strida.codegen.cpu.target import Target
 from strida.errors import InputError, UnsupportedError
 from strida.ir.dtypes import ALIGNMENT, Array
-from strida.runtime.model import Model
+from strida.runtime.model import Model, session_of
 from strida.runtime.plan import SEED
 from strida.tools.exporting.examples import Example
 from strida.tools.exporting.planning import NativePlan, WholePlanner
@@ -30,7 +29,7 @@ class Status(enum.IntEnum):
     ERROR_INDEX = enum.auto()  # and upwards: one for each node that can meet a bad index
 
 
-class Block:
+class Packed:
     """Arrays laid end to end, each on a cache line's boundary."""
 
     def __init__(self, arrays: Mapping[str, Array]) -> None:
@@ -45,26 +44,27 @@ class Block:
 
 
 class Package:
-    def __init__(self, model: Model, examples: Sequence[Example], target: Target) -> None:
+    def __init__(self, model: Model, examples: Sequence[Example], target: Target, capacity: int) -> None:
         self.target, self.inputs, self.outputs = target, model.inputs, model.outputs
         self.example = examples[0].arrays
         self.plans: list[NativePlan] = []
-        store = ConstantStore()
+        executor, folded = session_of(model).compiled.executor, dict[str, Array]()
         for example in examples:
             values = example.arrays | {SEED: np.array(0)}
             if all(plan.conditions.match(values) is None for plan in self.plans):
-                self.plans.append(WholePlanner(model._compiled.executor, example, values).native_plan(target, store))
+                self.plans.append(WholePlanner(executor, example, values).native_plan(target, capacity, folded))
         self._check_types(examples)
         self.coverage = [plan.describe({info.name for info in self.inputs}) for plan in self.plans]
         ranks = [x.rank for plan in self.plans for x in plan.outputs[: len(self.outputs)]]
         self.max_rank = max(1, *ranks, *(self.example[info.name].ndim for info in self.inputs))
-        self.failures = list(dict.fromkeys(node for plan in self.plans for node in plan.assembly.failures))
-        self.state = Block(model.state)
+        failures = (failure for plan in self.plans for failure in plan.executable.failures)
+        self.failures = list(dict.fromkeys(node for kind, node in failures if kind == "index"))
+        state = {name: model.state[name] for name in executor.analysis.graph.state}
+        self.state = Packed(state)
         # The file begins with a stamp that the code checks, and the first state follows it.
-        arrays = {f"state {name}": array for name, array in model.state.items()}
-        arrays |= {digest: array for plan in self.plans for digest, array in plan.constants.items()}
+        arrays = {f"state {name}": array for name, array in state.items()} | folded
         self.stamp = _stamp(arrays.items())
-        self.weights = Block({"stamp": np.array(self.stamp, "<i8")} | arrays)
+        self.weights = Packed({"stamp": np.array(self.stamp, "<i8")} | arrays)
 
     def _check_types(self, examples: Sequence[Example]) -> None:
         """The header states one type for each tensor."""

@@ -6,40 +6,42 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
-from strida.codegen.constants import ConstantStore
-from strida.codegen.cpu.pipeline import Draft
+from strida.codegen.constants import digests_of, fold
+from strida.codegen.cpu.pipeline import CpuPipeline
 from strida.codegen.cpu.target import Target
+from strida.codegen.driver import generate
 from strida.codegen.kernel.llvm import Function
 from strida.errors import InputError, UnsupportedError
-from strida.executable.format import Assembly
-from strida.executable.run import Run, Switch
+from strida.executable.assembler import assemble
+from strida.executable.format import Executable
 from strida.ir import guards
 from strida.ir.dtypes import Array
+from strida.ir.guards import NeedsValue
+from strida.ir.lowered import Conditions
 from strida.ir.primitives import Input
-from strida.ir.sizes import hint
+from strida.ir.sizes import hint, varies_in_run
 from strida.ir.tensor import Tensor
 from strida.limits import PHYSICAL_MEMORY
-from strida.ops.context import NeedsValue
 from strida.ops.registry import host_step_of, lowering_of
 from strida.runtime.executor import Executor
-from strida.runtime.plan import Plan, Position
+from strida.runtime.plan import Plan
 from strida.runtime.planner import Planner
+from strida.runtime.run import CancellationToken, Run
 from strida.tools.exporting.examples import Example
 
 
 @dataclass
 class NativePlan:
-    conditions: Plan  # its patterns and guards; there is no program
+    conditions: Conditions
     outputs: list[Tensor]  # the model's, then the new state
-    assembly: Assembly
-    functions: list[Function]
-    constants: dict[str, Array]  # by digest
+    executable: Executable
+    functions: dict[str, Function]
 
     def describe(self, inputs: Collection[str]) -> str:
         """The calls that it covers. State shows only where the plan depends on its content."""
         parts = [
             f"{pattern.name} {list(pattern.shape)}" + (f" = {list(pattern.elements)}" if pattern.elements else "")
-            for pattern in self.conditions.inputs
+            for pattern in self.conditions.patterns
             if pattern.name in inputs or pattern.elements
         ]
         limits = " and ".join(f"{guard.size} {guard.relation} 0" for guard in self.conditions.guards)
@@ -48,53 +50,57 @@ class NativePlan:
 
 class WholePlanner(Planner):
     def __init__(self, executor: Executor, example: Example, values: Mapping[str, Array]) -> None:
-        super().__init__(executor.outline, values, dict(executor.advice), native_flow=True)
-        self.results, self.example = executor.results, example
+        super().__init__(executor.analysis, values, dict(executor.hints), native_flow=True)
+        self.example = example
         self.withheld: dict[str, str] = {}  # by a node's label, the input whose content it asked for in vain
 
-    def native_plan(self, target: Target, store: ConstantStore) -> NativePlan:
-        run = Run(Switch(), None, PHYSICAL_MEMORY)
-        with guards.recording() as recorded:
-            with self.context.active():
-                end, _, _ = self._lower(Position(0), run)
-                if end.node < len(self.outline.graph.nodes):
-                    self._refuse(end.node)
-                # Unlike the executor, C has nobody to hand back a result that is just an input or a weight.
-                outputs = [self.environment[name] for name in self.results]
+    def native_plan(self, target: Target, capacity: int, folded: dict[str, Array]) -> NativePlan:
+        """Adds its constants to `folded`, by digest."""
+        with self.lowering(0, Run(CancellationToken(), PHYSICAL_MEMORY), cautious=False) as (plan, lowered):
+            if not plan.is_whole_graph:
+                self._refuse(plan)
+            outputs = [x for _, x in lowered.outputs]
             self._check_state(outputs)
-            draft = Draft(list(self.patterns), outputs, target, run.poll)
-            folded = store.fold(draft.constants, run.poll)
-            assembly = draft.assemble(folded)
-        conditions = Plan(list(self.patterns.values()), list(recorded), self.results, {}, None, end, False, True)
-        return NativePlan(conditions, outputs, assembly, draft.functions, dict(folded.values()))
+            code = generate(lowered, [CpuPipeline(target)])
+            digests = digests_of(code.constants(0))
+            new = {digests[x]: x for x in code.constants(0) if digests[x] not in folded}
+            folded |= {digests[x]: content for x, content in fold(new.values(), lambda: None).items()}
+            executable = assemble(lowered, code, digests.__getitem__, capacity=capacity)
+        functions = {x.name: x for x, *_ in code.calls.values() if isinstance(x, Function)}
+        return NativePlan(plan.conditions, outputs, executable, functions)
 
-    def _read(self, buffer: Input) -> Array:
-        """Made-up content is withheld, or the plan would fit little else. An If then compiles both its branches."""
+    def read(self, buffer: Input) -> Array:
+        """Made-up content is withheld, or the plan would fit little else. The run then measures it, and an If
+        compiles both its branches.
+        """
         if buffer.name in self.example.given:
-            return super()._read(buffer)
+            return super().read(buffer)
         pending = (
-            node for node in self.outline.graph.nodes if self.environment.tensors.keys().isdisjoint(node.outputs)
+            node for node in self.analysis.graph.nodes if self.environment.tensors.keys().isdisjoint(node.outputs)
         )
-        self.withheld[next(node.label for node in pending if not self.outline.is_folded(node))] = buffer.name
-        raise NeedsValue
+        self.withheld[next((node.label for node in pending if not self.analysis.is_folded(node)), "")] = buffer.name
+        raise NeedsValue(f"it must know the content of {buffer.name!r}")
 
     def _check_state(self, outputs: Sequence[Tensor]) -> None:
-        for name, new in zip(reversed(self.outline.graph.state), reversed(outputs), strict=False):
+        for name, new in zip(reversed(self.analysis.graph.state), reversed(outputs), strict=False):
             old = self.values[name]
-            if new.dtype != old.dtype or new.rank != old.ndim or not all(map(guards.equal, new.shape, old.shape)):
+            is_alike = new.dtype == old.dtype and new.rank == old.ndim and not any(map(varies_in_run, new.shape))
+            if not is_alike or not all(map(guards.equal, new.shape, old.shape)):
                 raise UnsupportedError(
                     f"cannot export the state {name!r}, which changes from {old.dtype} {list(old.shape)} to "
                     f"{new.dtype} {list(map(hint, new.shape))}; make it an input and an output"
                 )
 
-    def _refuse(self, index: int) -> NoReturn:
+    def _refuse(self, plan: Plan) -> NoReturn:
         """Names the node that ended the plan, and those after it that never compile."""
-        first, *rest = self.outline.graph.nodes[index:]
+        if plan.end == len(self.analysis.graph.nodes):
+            raise UnsupportedError("cannot export a model whose outputs or state are not all tensors of numbers")
+        first, *rest = self.analysis.graph.nodes[plan.end :]
         if name := self.withheld.get(first.label):
             raise InputError(f"{first.label}: the content of {name!r} decides a shape; give an example of it")
-        on_host = [n for n in rest if host_step_of(n) and not lowering_of(n) and not self.outline.is_folded(n)]
-        labels = ", ".join(node.label for node in [first, *on_host])
+        on_host = [n for n in rest if host_step_of(n) and not lowering_of(n) and not self.analysis.is_folded(n)]
+        others = f" Nor can it export {', '.join(node.label for node in on_host)}." if on_host else ""
         raise UnsupportedError(
-            f"cannot export {labels}: exported code has no host steps, and no sizes that depend on computed data. "
+            f"cannot export {first.label}, as exported code is one plan, and {plan.why_it_ends}.{others} "
             "Load the model with outputs=[...] to export the part before that"
         )

@@ -7,6 +7,7 @@ from importlib import resources
 from string import Template
 
 from strida.ir.dtypes import DType
+from strida.ir.graph import TensorInfo
 from strida.ir.sizes import Size
 from strida.tools.exporting import threads
 from strida.tools.exporting.package import Package, Status
@@ -14,7 +15,7 @@ from strida.tools.exporting.package import Package, Status
 _MESSAGES = {
     Status.OK: "no error",
     Status.ERROR_ARGUMENT: "a pointer is null, or the number of threads is out of range",
-    Status.ERROR_SIZES: "no exported plan covers these inputs",
+    Status.ERROR_SIZES: "no exported plan covers these inputs, or the sizes that their data gives",
     Status.ERROR_MEMORY: "the workspace or a tensor has too few bytes",
     Status.ERROR_WEIGHTS: "the weights come from another export",
     Status.ERROR_THREADS: "the threads could not be started",
@@ -25,13 +26,13 @@ def header(package: Package, name: str, cpu: str) -> str:
     inputs = []
     for info in package.inputs:
         array = package.example[info.name]
-        inputs.append(_info(info.name, array.dtype, info.shape or ["open"] * array.ndim))
+        inputs.append(_info(info, array.dtype, info.shape or ["open"] * array.ndim))
     outputs = []
     for number, info in enumerate(package.outputs):
         tensors = [plan.outputs[number] for plan in package.plans]
         axes = zip(*(x.shape for x in tensors), strict=False)
         shape = [sizes[0] if len(set(sizes)) == 1 else "open" for sizes in axes]
-        outputs.append(_info(info.name, tensors[0].dtype, shape))
+        outputs.append(_info(info, tensors[0].dtype, shape))
     messages = [*_MESSAGES.values(), *(f"{node}: an index is out of range" for node in package.failures)]
     return _fill(
         "header.h.in",
@@ -47,8 +48,8 @@ def header(package: Package, name: str, cpu: str) -> str:
         max_threads=threads.MAX_THREADS,
         pool_bytes=f"{threads.FIXED_BYTES} + {threads.BYTES_PER_THREAD} * (size_t)(threads)",
         statuses=_rows(f"{name.upper()}_{status.name} = {status.value}" for status in Status),
-        inputs=_rows([*inputs, "{NULL, NULL, 0, 0, {0}}"]),
-        outputs=_rows([*outputs, "{NULL, NULL, 0, 0, {0}}"]),
+        inputs=_rows([*inputs, "{NULL, NULL, 0, 0, {0}, 0, 0}"]),
+        outputs=_rows([*outputs, "{NULL, NULL, 0, 0, {0}, 0, 0}"]),
         messages=_rows((f'"{_escaped(message)}"' for message in messages), depth=2),
     )
 
@@ -63,9 +64,10 @@ def _fill(template: str, name: str, **fields: object) -> str:
     return Template(text).substitute(fields, name=name, NAME=name.upper())
 
 
-def _info(name: str, dtype: DType, shape: Sequence[Size | str]) -> str:
+def _info(info: TensorInfo, dtype: DType, shape: Sequence[Size | str]) -> str:
     sizes = ", ".join(str(size if isinstance(size, int) else -1) for size in shape) or "0"
-    return f'{{"{_escaped(name)}", "{dtype}", {dtype.itemsize}, {len(shape)}, {{{sizes}}}}}'
+    quantization = f"{float(info.scale or 0)!r}, {info.zero_point or 0}"
+    return f'{{"{_escaped(info.name)}", "{dtype}", {dtype.itemsize}, {len(shape)}, {{{sizes}}}, {quantization}}}'
 
 
 def _rows(rows: Iterable[str], depth: int = 1) -> str:

@@ -1,4 +1,4 @@
-"""The exported thread pool: the runner's workers on pthreads, asleep on a condition variable when idle."""
+"""The exported thread pool: the interpreter's workers on pthreads, asleep on a condition variable when idle."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from strida.codegen.cpu.target import Target
 from strida.codegen.kernel.ir import I32, I64, Builder, Index, Value
 from strida.codegen.kernel.llvm import Function, emit
-from strida.executable import interpreter as runner
-from strida.executable.interpreter import LINE, Shared
+from strida.executable.threads import LINE, Shared, worker
 from strida.tools.exporting.linking import table
 from strida.tools.exporting.package import Status
 
@@ -21,12 +20,12 @@ class Word(enum.IntEnum):
     """The words of a pool. Those from ROUND to STOPPING belong to whoever holds the mutex."""
 
     MUTEX = 0  # 128 bytes, twice what any supported system needs
-    BELL = LINE  # the condition variable, likewise
-    ROUND = 2 * LINE  # how often the bell has rung
+    CONDITION = LINE  # the condition variable, likewise
+    ROUND = 2 * LINE  # how often the workers have been woken
     NUMBERED = enum.auto()  # workers that have taken a number
     STOPPING = enum.auto()
     STARTED = enum.auto()
-    SHARED = 3 * LINE  # the runner's words, and after them each worker's pthread_t
+    SHARED = 3 * LINE  # the interpreter's words, and after them each worker's pthread_t
 
 
 FIXED_BYTES, BYTES_PER_THREAD = 8 * (Word.SHARED + Shared.LEFT), 8 * (LINE + 1)
@@ -49,7 +48,7 @@ def count(pool: Value) -> Value:
 def wake(pool: Value) -> None:
     with _locked(pool):
         _increment(pool + Word.ROUND)
-        _pthread("cond_broadcast", pool + Word.BELL)
+        _pthread("cond_broadcast", pool + Word.CONDITION)
 
 
 def start(target: Target) -> Function:
@@ -61,10 +60,10 @@ def start(target: Target) -> Function:
         (pool + word).store(0)
     (pool + Word.SHARED + Shared.THREADS).store(threads)
     fail_if(_pthread("mutex_init", pool + Word.MUTEX, null).ne(0), Status.ERROR_THREADS)
-    fail_if(_pthread("cond_init", pool + Word.BELL, null).ne(0), Status.ERROR_THREADS)
+    fail_if(_pthread("cond_init", pool + Word.CONDITION, null).ne(0), Status.ERROR_THREADS)
     routine = table(k, [_serve(target)]).load().cast(I64.pointer)
-    for worker in k.range(0, threads - 1):
-        with k.when(_pthread("create", _handle(pool, worker), null, routine, pool).ne(0)):
+    for number in k.range(0, threads - 1):
+        with k.when(_pthread("create", _handle(pool, number), null, routine, pool).ne(0)):
             _dismiss(pool)
             k.give(k.value(Status.ERROR_THREADS, I32))
         _increment(pool + Word.STARTED)
@@ -81,7 +80,7 @@ def stop() -> Function:
 
 
 def _serve(target: Target) -> Function:
-    """A worker's whole life. If the bell rang while it was at work it goes round again, so it misses no run."""
+    """A worker's whole life. If it was woken while it was at work it goes round again, so it misses no run."""
     k = Builder([I64.pointer], I64.pointer)
     (pool,), heard = k.parameters, k.variable(0)
     with _locked(pool):
@@ -90,11 +89,11 @@ def _serve(target: Target) -> Function:
         with _locked(pool):
             with k.repeat():
                 k.leave_if((pool + Word.ROUND).load().ne(heard.load()))
-                _pthread("cond_wait", pool + Word.BELL, pool + Word.MUTEX)
+                _pthread("cond_wait", pool + Word.CONDITION, pool + Word.MUTEX)
             heard.store((pool + Word.ROUND).load())
             stopping = (pool + Word.STOPPING).load()
         k.leave_if(stopping.ne(0))
-        k.effect("call", (pool + Word.SHARED, me), runner.worker(target))
+        k.effect("call", (pool + Word.SHARED, me), worker(target))
     k.give(_null(k))
     return emit(k, "serve")
 
@@ -104,9 +103,9 @@ def _dismiss(pool: Value) -> None:
     with _locked(pool):
         (pool + Word.STOPPING).store(1)
     wake(pool)
-    for worker in k.range(0, (pool + Word.STARTED).load()):
-        _pthread("join", _handle(pool, worker).load(), _null(k))
-    _pthread("cond_destroy", pool + Word.BELL)
+    for number in k.range(0, (pool + Word.STARTED).load()):
+        _pthread("join", _handle(pool, number).load(), _null(k))
+    _pthread("cond_destroy", pool + Word.CONDITION)
     _pthread("mutex_destroy", pool + Word.MUTEX)
 
 
@@ -121,8 +120,8 @@ def _pthread(function: str, *args: Value) -> Value:
     return args[0].builder.emit("call", I32, args, f"pthread_{function}")
 
 
-def _handle(pool: Value, worker: Index) -> Value:
-    return pool + Word.SHARED + Shared.LEFT + count(pool) * LINE + worker
+def _handle(pool: Value, number: Index) -> Value:
+    return pool + Word.SHARED + Shared.LEFT + count(pool) * LINE + number
 
 
 def _increment(place: Value) -> Value:

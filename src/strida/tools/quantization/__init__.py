@@ -13,8 +13,8 @@ from strida import formats
 from strida.api import model_of
 from strida.errors import InputError, UnsupportedError
 from strida.formats.files import ModelFile
-from strida.ir.graph import Node
 from strida.runtime.inputs import checked_shapes
+from strida.runtime.model import session_of
 from strida.tools.progress import counted, logger
 from strida.tools.quantization.activations import quantize_activations
 from strida.tools.quantization.editor import Editor
@@ -63,7 +63,7 @@ def quantize(
     measured = samples or calibration or [make_inputs(original, seed=seed) for seed in range(_MADE_UP)]
     original.clone().run(measured[0])  # a sample that does not fit is reported at once, in the model's own terms
 
-    editor = Editor(original._compiled.graph)
+    editor = Editor(session_of(original).compiled.graph)
     exclude_layers(editor, [exclude] if isinstance(exclude, str) else exclude)
     fold_rearranged_weights(editor)
     integer_layers = 0
@@ -73,7 +73,7 @@ def quantize(
     weights = find_weights(editor)
     candidates = [weight for weight in weights if bits == 4 and weight.fits_blocks]
     four_bits = set(tolerant_weights(editor, candidates, measured) if mixed else candidates)
-    kept = [Node.parts_of_label(weight.layer.label)[1] for weight in candidates if weight not in four_bits]
+    kept = [weight.layer.known_as for weight in candidates if weight not in four_bits]
     compress_weights(
         editor, counted("Quantising weights", weights), {x: 4 if x in four_bits else 8 for x in candidates}
     )

@@ -22,7 +22,7 @@ def exclude_layers(editor: Editor, patterns: Iterable[str]) -> None:
     for node in nodes:
         if operands := _weight_operands(node):
             weights = constants.intersection(_sources(operands, rearranged))
-            for name in (*Node.parts_of_label(node.label), *weights) if weights else ():
+            for name in (node.op, node.known_as, *weights) if weights else ():
                 layers.setdefault(name, set()).add(id(node))
     for pattern in patterns:
         if not isinstance(pattern, str):

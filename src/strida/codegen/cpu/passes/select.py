@@ -20,7 +20,7 @@ from strida.errors import UnsupportedError
 from strida.ir.attention import Attention
 from strida.ir.dtypes import FLOAT32, FLOAT64, INT8, UINT8
 from strida.ir.estimates import may_reach
-from strida.ir.primitives import Conv, MatMul, Pool, Scan, Scatter, Sort, Suppress
+from strida.ir.primitives import Conv, MatMul, Pool, Scan, Sort, Suppress, Update
 from strida.ir.sizes import Size, expected, product
 from strida.ir.tensor import Buffer, Map, Tensor
 from strida.passes.contractions import is_compressed
@@ -35,7 +35,7 @@ def select(results: Sequence[Tensor], target: Target) -> list[Tensor]:
     def rule(op: Buffer) -> Tensor | None:
         if op.constant:
             return None
-        if isinstance(op, MatMul | Conv | Pool | Scan | Sort | Suppress | Scatter):
+        if isinstance(op, MatMul | Conv | Pool | Scan | Sort | Suppress | Update):
             op.operands = tuple(map(in_memory, op.operands))
         if isinstance(op, Attention):  # a formula reads the others
             op.operands = (*map(in_memory, op.operands[:3]), *op.operands[3:])

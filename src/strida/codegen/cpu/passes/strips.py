@@ -12,23 +12,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from strida.ir import build, guards
-from strida.ir.primitives import Sliding, in_order
-from strida.ir.sizes import Size, ceil_div, hint
+from strida import tuning
+from strida.ir import build, flow
+from strida.ir.primitives import Sliding, Variable, in_order
+from strida.ir.sizes import Size, ceil_div, expected, maximum, minimum, varies_in_run
 from strida.ir.tensor import Buffer, Map, Tensor
 from strida.passes.rewrite import rewrite
-
-_FEW_OPERATIONS = 160  # for each element; a tensor that takes more to make is not held up by memory
-_STRIP_BYTES = 512 << 10  # of the largest tensor; smaller strips cost more in launches than they save
-_MOST_STRIPS = 16
-_MOST_WASTE = 0.12  # the share of a chain's work that may be repeated where strips overlap
 
 
 @dataclass(eq=False)
 class Chain:
     result: Buffer
     members: dict[Buffer, None] = field(default_factory=dict)  # each after those that read it
-    largest: int = 0  # bytes of the largest tensor that one member passes to a window
+    largest: Size = 0  # bytes of the largest tensor that one member passes to a window
 
 
 def split_into_strips(results: Sequence[Tensor]) -> list[Tensor]:
@@ -36,22 +32,36 @@ def split_into_strips(results: Sequence[Tensor]) -> list[Tensor]:
 
     def rule(buffer: Buffer) -> Tensor | None:
         chain = chains.get(buffer)
-        if chain is None or chain.result is not buffer or not chain.largest:
+        if chain is None or chain.result is not buffer or chain.largest == 0:
             return None
         height = buffer.shape[1]
-        count = min(-(-chain.largest // _STRIP_BYTES), _MOST_STRIPS, hint(height) // 2)
-        while count > 1 and _waste(chain, count) > _MOST_WASTE:
+        count = min(-(-expected(chain.largest) // tuning.STRIP_BYTES), tuning.MOST_STRIPS, expected(height) // 2)
+        while count > 1 and _waste(chain, count) > tuning.MOST_STRIP_WASTE:
             count -= 1
         if count < 2:
             return None
+        if not isinstance(buffer.size, int):
+            return _in_a_loop(buffer, chain, expected(height) // count)
         each = ceil_div(height, count)  # equal strips need their kernels written only once
-        count = hint(ceil_div(height, hint(each)))
-        if not guards.less(each * (count - 1), height):
-            return None
-        borders = [*(each * strip for strip in range(count)), height]
+        borders = [*range(0, expected(height), expected(each)), height]
         return build.concat([_rows(buffer, a, b - a, chain, {}) for a, b in pairwise(borders)], 1)
 
     return rewrite(results, rule)
+
+
+def _in_a_loop(result: Buffer, chain: Chain, rows: int) -> Tensor:
+    """With open sizes, the run works out how many strips it needs. `rows` suit a picture of the typical size."""
+    height = result.shape[1]
+    fitting = height * tuning.STRIP_BYTES // chain.largest
+    trips = ceil_div(height, maximum([fitting, rows]))
+    each, whole = ceil_div(height, trips), Variable(result.dtype, result.shape, ())
+
+    def strip(counter: Size) -> tuple[Tensor, Tensor]:
+        start = counter * each
+        count = minimum([each, height - start])
+        return _rows(result, start, count, chain, {}), whole.tensor.slice(1, start, count)
+
+    return flow.fill(whole, trips, strip)
 
 
 def _chains(results: Sequence[Tensor]) -> dict[Buffer, Chain]:
@@ -62,7 +72,7 @@ def _chains(results: Sequence[Tensor]) -> dict[Buffer, Chain]:
     chains: dict[Buffer, Chain] = {}
     for buffer in reversed(order):
         splits = isinstance(buffer, Sliding) or (isinstance(buffer, Map) and buffer.op != "gather")
-        if splits and len(buffer.shape) == 4 and not buffer.constant:
+        if splits and len(buffer.shape) == 4 and not buffer.constant and not varies_in_run(buffer.size):
             chain = _joined(buffer, readers[buffer], chains) or Chain(buffer)
             chain.members[buffer] = None
             chains[buffer] = chain
@@ -80,15 +90,15 @@ def _joined(buffer: Buffer, readers: list[Buffer | None], chains: dict[Buffer, C
         return None
     if not any(isinstance(reader, Sliding) for reader in readers):
         return chain
-    size, source = hint(buffer.size) * buffer.dtype.itemsize, _window_behind(buffer)
+    size, source = buffer.size * buffer.dtype.itemsize, _window_behind(buffer)
     if (
         len(readers) > 1
-        or size <= 2 * _STRIP_BYTES
+        or expected(size) <= 2 * tuning.STRIP_BYTES
         or source is None
-        or hint(source.flops) > _FEW_OPERATIONS * hint(source.size)
+        or expected(source.flops) > tuning.STRIP_FEW_OPERATIONS * expected(source.size)
     ):
         return None
-    chain.largest = max(chain.largest, size)
+    chain.largest = max(chain.largest, size, key=expected)
     return chain
 
 
@@ -103,13 +113,13 @@ def _waste(chain: Chain, count: int) -> float:
     overlaps: dict[Buffer, int] = defaultdict(int)  # in rows, at each border
     repeated = 0.0
     for buffer in chain.members:
-        repeated += hint(buffer.flops) * overlaps[buffer] * (count - 1) / hint(buffer.shape[1])
+        repeated += expected(buffer.flops) * overlaps[buffer] * (count - 1) / expected(buffer.shape[1])
         rows = overlaps[buffer]
         if isinstance(buffer, Sliding):
             (taps, _), (stride, _), (gap, _), _ = buffer.window
             rows = max((rows - 1) * stride + (taps - 1) * gap + 1, 0)
         overlaps.update({x.buffer: rows for x in buffer.operands})
-    return repeated / max(sum(hint(member.flops) for member in chain.members), 1)
+    return repeated / max(sum(expected(member.flops) for member in chain.members), 1)
 
 
 def _rows(buffer: Buffer, start: Size, count: Size, chain: Chain, done: dict[Buffer, Tensor]) -> Tensor:
@@ -130,10 +140,8 @@ def _rows(buffer: Buffer, start: Size, count: Size, chain: Chain, done: dict[Buf
         image, *rest = buffer.operands
         wanted = start * stride - top
         # A strip that lies wholly in the padding still takes one row, as kernels never see an empty tensor.
-        first = guards.smaller(guards.larger(wanted, 0), image.shape[1] - 1)
-        end = guards.larger(
-            guards.smaller(wanted + (count - 1) * stride + (taps - 1) * gap + 1, image.shape[1]), first + 1
-        )
+        first = minimum([maximum([wanted, 0]), image.shape[1] - 1])
+        end = maximum([minimum([wanted + (count - 1) * stride + (taps - 1) * gap + 1, image.shape[1]]), first + 1])
         window = buffer.window._replace(before=(first - wanted, left))
         strip = replace(buffer, shape=shape, operands=(part(image, first, end - first), *rest), window=window)
     strip.origin = buffer.origin

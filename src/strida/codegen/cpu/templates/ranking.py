@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from strida import tuning
-from strida.codegen.cpu.kernel import IN_ORDER, Kernel
+from strida.codegen.call import IN_ORDER
+from strida.codegen.cpu.kernel import Kernel
 from strida.codegen.cpu.templates.sequential import each_row
 from strida.codegen.kernel.ir import F32, I32, I64, U32, Index, Value
 from strida.codegen.point import fold_lanes
 from strida.ir import guards
 from strida.ir.primitives import Sort, Suppress
-from strida.ir.sizes import ceil_div
 from strida.ir.tensor import Tensor
 from strida.passes.schedule import Group
 
@@ -66,7 +66,9 @@ def sort(k: Kernel, group: Group) -> str:
     assert isinstance(op, Sort)
     length, stride = op.operands[0].region.axes[-1]
     count, step = k.value(k.size(op.shape[-1])), k.size(stride)
-    packs = op.operands[0].dtype.itemsize <= 4 and guards.at_most(length, _INDEX_MASK)  # else an entry is an index
+    packs = op.operands[0].dtype.itemsize <= 4 and guards.surely_at_most(
+        length, _INDEX_MASK
+    )  # else an entry is an index
     for source, result in each_row(k, op):
 
         def entry(index: Value, source: Value = source) -> Value:
@@ -108,7 +110,7 @@ def suppress(k: Kernel, group: Group) -> str:
 
     with k.when(k.parameters[1].eq(0)):
         result.store(0)
-    for (item, label), first, last in k.tasks(batch, classes, ceil_div(boxes, tuning.CPU_BOXES_PER_TASK)):
+    for (item, label), first, last in k.tasks(batch, classes, boxes // tuning.CPU_BOXES_PER_TASK + 1):
         with k.when(first.eq(0)):
             count = k.variable(0)
             for box in k.range(0, k.size(boxes)):

@@ -1,4 +1,4 @@
-"""The primitives whose elements depend on each other: scan and scatter. They are scalar code."""
+"""The primitives whose elements depend on each other: scan and update."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from strida.codegen.cpu.kernel import Kernel
 from strida.codegen.kernel import elementwise
-from strida.codegen.kernel.ir import I64, Index, Value
+from strida.codegen.kernel.ir import Index, Value
 from strida.ir.build import identity_of
-from strida.ir.primitives import Scan, Scatter
-from strida.ir.tensor import Buffer
+from strida.ir.primitives import Scan, Update
+from strida.ir.tensor import Buffer, Tensor
 from strida.passes.schedule import Group
 
 
@@ -34,23 +34,26 @@ def scan(k: Kernel, group: Group) -> str:
     return "scan"
 
 
-def scatter(k: Kernel, group: Group) -> str:
-    """A single task, as updates may collide. An earlier step has copied the base."""
+def update(k: Kernel, group: Group) -> str:
+    """A single task, as updates may collide. The base is already in place."""
     op = group.anchor
-    assert isinstance(op, Scatter)
-    _, offsets, updates = op.operands
+    assert isinstance(op, Update)
+    views = Tensor(op, op.target), *op.operands[1:]
+    shape, last = op.target.shape, len(op.target.shape) - 1
+    in_rows = not op.op and [x.region.strides[last] for x in views] == [1, 0, 1]
 
-    def visit(axis: int, offset: Value, update: Value) -> None:
-        if axis < updates.rank:
-            steps = [k.size(x.region.strides[axis]) for x in (offsets, updates)]
-            for index in k.range(0, k.size(updates.shape[axis])):
-                visit(axis + 1, offset + index * steps[0], update + index * steps[1])
+    def visit(axis: int, places: list[Value], width: int = 1) -> None:
+        if axis <= last:
+            widths = [k.target.lanes] if in_rows and axis == last else [1]
+            for index, lanes in k.vectors(0, k.size(shape[axis]), shape[axis], widths):
+                moved = (at + index * k.size(x.region.strides[axis]) for at, x in zip(places, views, strict=True))
+                visit(axis + 1, list(moved), lanes)
             return
-        place, value = k.address(op.tensor) + offset.load().cast(I64), update.load()
+        place, value = places[0] + places[1].load(), places[2].load(width)
         if op.op:
             old, new = (elementwise.from_stored(x, op.dtype) for x in (place.load(), value))
             value = elementwise.to_stored(elementwise.combine(op.op, old, new))
         place.store(value)
 
-    visit(0, k.address(offsets), k.address(updates))
-    return "scatter"
+    visit(0, [k.address(op.tensor) + k.size(op.target.offset), *map(k.address, views[1:])])
+    return "update"

@@ -11,6 +11,7 @@ from strida.codegen.gpu.passes.long_rows import in_two_rounds
 from strida.codegen.gpu.target import Target
 from strida.codegen.gpu.templates import tiling
 from strida.codegen.gpu.templates.attention import BlockAttention
+from strida.codegen.gpu.templates.ordering import has_few_rivals
 from strida.codegen.gpu.templates.products import Product
 from strida.codegen.gpu.templates.stencil import Stencil
 from strida.codegen.gpu.templates.tensor_attention import HEAD_STEP, TensorAttention
@@ -25,7 +26,7 @@ from strida.ir import build
 from strida.ir.attention import Attention
 from strida.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, is_half
 from strida.ir.estimates import may_reach
-from strida.ir.primitives import Conv, MatMul, Pool, Reduce, Scan, Scatter, Sort
+from strida.ir.primitives import Conv, MatMul, Pool, Reduce, Scan, Sort, Update
 from strida.ir.sizes import product
 from strida.ir.tensor import Buffer, Tensor, apply
 from strida.passes.contractions import is_compressed, unfolded
@@ -45,7 +46,7 @@ class _Selector:
     def rule(self, op: Buffer) -> Tensor | None:
         if op.constant:
             return None
-        if isinstance(op, MatMul | Conv | Pool | Scan | Sort | Scatter):
+        if isinstance(op, MatMul | Conv | Pool | Scan | Sort | Update):
             op.operands = tuple(map(in_memory, op.operands))
         if isinstance(op, Attention):  # a formula reads the others
             op.operands = (*map(in_memory, op.operands[:3]), *op.operands[3:])
@@ -64,7 +65,7 @@ class _Selector:
                 return self.attention(op)
             case Reduce():
                 return in_two_rounds(op, self.target)
-            case Scatter(op=None):
+            case Update(op=None, distinct=False) if not has_few_rivals(op):
                 return _last_update_wins(op)
         return None
 
@@ -147,11 +148,11 @@ def _in_chunks(x: Tensor) -> Tensor:
     return (padded if is_aligned(padded, -1, CHUNK) else padded.copy()).broadcast((*x.shape[:-1], padded.shape[-1]))
 
 
-def _last_update_wins(op: Scatter) -> Tensor:
+def _last_update_wins(op: Update) -> Tensor:
     """Threads race, so each element first learns the number of its last update, and then fetches that one."""
     base, offsets, updates = op.operands
     numbers = build.arange(updates.size).reshape(updates.shape).cast(INT32)
     operands = build.full(op.shape, -1, INT32), offsets, numbers
-    last = Scatter(INT32, op.shape, operands, "max").tensor
+    last = Update(INT32, op.shape, operands, op.target, "max", False).tensor
     picked = build.take(updates.reshape((updates.size,)), apply("max", last, 0).cast(INT64), 0)
     return build.where(last < 0, base, picked)

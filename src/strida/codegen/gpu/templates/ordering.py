@@ -1,14 +1,17 @@
-"""The primitives whose elements depend on each other: scan, sort and scatter."""
+"""The primitives whose elements depend on each other: scan, sort and update."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from strida import tuning
-from strida.codegen.gpu.kernel import Kernel
+from strida.codegen.gpu.kernel import Kernel, every
 from strida.codegen.gpu.templates.teams import RowTeams, team_size
 from strida.codegen.kernel import elementwise
-from strida.codegen.kernel.ir import I32, I64, U32, Value
+from strida.codegen.kernel.ir import BOOL, I32, I64, U32, Index, Value
 from strida.ir.build import identity_of
-from strida.ir.primitives import Scan, Scatter, Sort
+from strida.ir.guards import surely_at_most
+from strida.ir.primitives import Scan, Sort, Update
 from strida.ir.sizes import ceil_div, product
 from strida.passes.schedule import Group
 
@@ -72,17 +75,48 @@ def sort(k: Kernel, group: Group) -> str:
     return "sort"
 
 
-def scatter(k: Kernel, group: Group) -> str:
-    """Combines 32-bit updates atomically, in any order. An earlier step has copied the base."""
+def has_few_rivals(op: Update) -> bool:
+    """Two updates can collide only if they differ along no axes but those that the target does not step through."""
+    return surely_at_most(product(size for size, step in op.target.axes if step == 0), tuning.FEW_RIVAL_UPDATES)
+
+
+def update(k: Kernel, group: Group) -> str:
+    """One thread for each update. The base is already in place."""
     op = group.anchor
-    assert isinstance(op, Scatter) and op.op
-    indices = k.each(*op.operands[2].shape)
-    offset, update = ((k.address(x) + k.offset(indices, x.region.strides)).load() for x in op.operands[1:])
-    place = k.address(op.tensor) + offset.cast(I32)
-    expected = k.variable(place.load().bitcast(U32))
+    assert isinstance(op, Update)
+    indices = k.each(*op.target.shape)
+
+    def read(at: Sequence[Index]) -> tuple[Value, Value]:
+        offset, value = ((k.address(x) + k.offset(at, x.region.strides)).load() for x in op.operands[1:])
+        return offset.cast(I32), value
+
+    offset, value = read(indices)
+    place = k.address(op.tensor) + (offset + k.offset(indices, op.target.strides) + k.size(op.target.offset))
+    if op.distinct:
+        place.store(value)
+    elif op.op and op.dtype.itemsize == 4:
+        _combine_atomically(k, op.op, place, value)
+    else:  # the last of the updates that collide applies them all
+        free = {axis: size for axis, (size, step) in enumerate(op.target.axes) if step == 0}
+        result, is_last = k.variable(place.load() if op.op else value), k.variable(1, BOOL)
+        for rival in k.range(0, k.size(product(free.values()))):
+            at = dict(enumerate(indices)) | dict(zip(free, k.unravel(rival, list(free.values())), strict=True))
+            other_offset, other = read(list(at.values()))
+            with k.when(other_offset.eq(offset)):
+                is_last.store(every([k.value(at[axis]).eq(indices[axis]) for axis in free]))
+                if op.op:
+                    old, new = (elementwise.from_stored(x, op.dtype) for x in (result.load(), other))
+                    result.store(elementwise.to_stored(elementwise.combine(op.op, old, new)))
+        with k.when(is_last.load()):
+            place.store(result.load())
+    return "update"
+
+
+def _combine_atomically(k: Kernel, op: str, place: Value, value: Value) -> None:
+    """In any order."""
+    seen = k.variable(place.load().bitcast(U32))
     with k.repeat():
-        old = expected.load()
-        new = elementwise.combine(op.op, old.bitcast(update.type), update)
-        expected.store(k.emit("swap", U32, (place, old, new.bitcast(U32))))
-        k.leave_if(expected.load().eq(old))
-    return "scatter"
+        old = seen.load()
+        new = elementwise.combine(op, old.bitcast(value.type), value)
+        seen.store(k.emit("swap", U32, (place, old, new.bitcast(U32))))
+        k.leave_if(seen.load().eq(old))

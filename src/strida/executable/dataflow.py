@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from strida.executable.run import StepInfo
-from strida.ir.sizes import Size, total
+from strida.codegen.call import Call
+from strida.executable.steps import StepInfo
+from strida.ir.sizes import Size
 from strida.ir.tensor import Buffer
 from strida.passes.schedule import Group, storage_of
 
@@ -19,13 +20,12 @@ class Accesses(NamedTuple):
     write: Buffer
 
 
-def describe_groups(kernels: Mapping[Group, tuple[str, str]], device: str) -> list[StepInfo]:
-    """Given the name and the source of each group's kernel."""
+def describe(calls: Mapping[Group, Call], devices: Sequence[str]) -> list[StepInfo]:
     steps, accesses = [], []
-    for group, (name, source) in kernels.items():
-        moved = total(x.unbroadcast().size * x.dtype.itemsize for x in group.tensors)
-        shape = group.anchor.shape if group.anchor else group.write.shape
-        steps.append(StepInfo(name, shape, tuple(group.origins), group.flops, moved, source, device=device))
+    for group, (source, *_) in calls.items():
+        shape, device = group.anchor.shape if group.anchor else group.write.shape, devices[group.device]
+        costs = group.flops, group.bytes_moved
+        steps.append(StepInfo(source.name, shape, tuple(group.origins), *costs, source.text, device=device))
         *reads, write = (storage_of(x.buffer) for x in group.tensors)
         accesses.append(Accesses(reads, write))
     return with_dataflow(steps, accesses)

@@ -1,7 +1,8 @@
-"""What the back end asks of a GPU's runtime, and the pool of its memory."""
+"""What a run asks of a GPU's runtime, and the pool of its memory."""
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import weakref
@@ -9,14 +10,17 @@ from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
+from strida import tuning
+from strida.codegen.cpu.jit import Library
 from strida.codegen.gpu.target import Target
 from strida.codegen.kernel.shader import Shader
+from strida.devices.memory import Block, DeviceArray, as_bytes
 from strida.errors import DeviceError
-from strida.ir.dtypes import Array
+from strida.ir.dtypes import Array, DType
 
 _SMALLEST_BLOCK = 256
 _MOST_IDLE_BYTES = 512 << 20
@@ -31,35 +35,30 @@ class TooManyThreads(DeviceError):
     """A kernel needs so many registers that its group must be smaller than the device's largest."""
 
 
-class Block:
-    """One allocation. It goes back to the pool when nothing refers to it.
-
-    A device does all its work in one queue, in order, so the next user cannot overtake the last.
-    """
-
-    def __init__(self, device: Device, handle: Any, size: int) -> None:
-        self.handle, self.size = handle, size
-        # Unlike __del__, this keeps the handle alive when the block is collected as part of a cycle.
-        weakref.finalize(self, device.give_back, handle, size).atexit = False
-
-
 class Loaded:
-    """A compiled kernel."""
+    """A compiled kernel. Commands name it by its handle, the address of what a native launcher needs of it."""
 
-    def __init__(self, shader: Shader, handle: Any) -> None:
-        self.shader, self.handle = shader, handle
-
-
-class Dispatch(NamedTuple):
-    kernel: Loaded
-    groups: int
-    blocks: tuple[Block, ...]
-    integers: tuple[int, ...]
+    def __init__(self, shader: Shader, native: Any, function: int = 0) -> None:
+        self.shader, self.native = shader, native
+        self._words = np.array([function, shader.threads, shader.shared_bytes, len(shader.written)], np.int64)
+        self.handle: int = self._words.ctypes.data
 
 
-def as_bytes(array: Array) -> Array:
-    """As devices take and fill it."""
-    return array.reshape(-1).view(np.uint8)
+class Recordings(dict[bytes, Any]):
+    """What a device has made of one program's commands, by their bytes, for when the same come again."""
+
+    releases = size = 0  # of the device and of the keys, when last looked
+
+    def remember(self, commands: bytes, recording: Any) -> None:
+        if commands not in self:
+            self.size += len(commands)
+            if self.size > tuning.MOST_RECORDED_BYTES:
+                self.forget()
+        self[commands] = recording
+
+    def forget(self) -> None:
+        self.clear()
+        self.size = 0
 
 
 class Binaries(Protocol):
@@ -70,40 +69,65 @@ class Binaries(Protocol):
     def put(self, key: str, binary: bytes) -> None: ...
 
 
-class Device(ABC):
-    """Any thread may call it. Its methods raise DeviceError, whatever the library beneath them raises."""
+class Gpu(ABC):
+    """Any thread may call it. Its methods raise DeviceError, whatever the library beneath them raises.
+
+    It does all its work in one queue, in order, so the next user of a block cannot overtake the last.
+    """
+
+    array_type = DeviceArray
 
     def __init__(self, name: str, target: Target, description: str, is_software: bool, largest_block: int) -> None:
         self.name, self.target, self.description, self.is_software = name, target, description, is_software
         self.largest_block = largest_block
         self.process = os.getpid()
-        self.idle: dict[int, list[Any]] = defaultdict(list)  # handles, by size
+        self.idle: dict[int, list[int]] = defaultdict(list)  # handles, by size
+        self.releases = 0  # how often it has freed memory, which recordings may refer to
         self.kernels: weakref.WeakValueDictionary[str, Loaded] = weakref.WeakValueDictionary()
         self.recent: deque[Loaded] = deque(maxlen=_RECENT_KERNELS)
         self.compiling = threading.Lock()
 
-    @abstractmethod
-    def allocate(self, size: int) -> Any:
-        """Raises OutOfMemory if there is no room."""
-
-    def release(self, handle: Any) -> None:  # noqa: B027
-        """Needed only if the memory is not freed with the handle's last reference."""
+    @property
+    def identity(self) -> str:
+        """All that its code depends on."""
+        return f"{self.description} {self.target}"
 
     @abstractmethod
-    def upload(self, block: Block, array: Array) -> None:
-        """The array may change as soon as this returns."""
+    def allocate(self, size: int) -> int:
+        """Gives a handle. Raises OutOfMemory if there is no room."""
 
     @abstractmethod
-    def download(self, pairs: Sequence[tuple[Block, Array]]) -> None:
-        """Waits for all earlier work, even if there are no pairs, and fills each array from the start of its block."""
+    def release(self, handle: int) -> None: ...
+
+    @abstractmethod
+    def upload(self, handle: int, array: Array) -> None: ...
+
+    @abstractmethod
+    def download(self, pairs: list[tuple[int, Array]]) -> None: ...
 
     @abstractmethod
     def compile(self, shaders: Sequence[Shader], binaries: Binaries | None, poll: Callable[[], None]) -> list[Loaded]:
         """May raise TooManyThreads."""
 
     @abstractmethod
-    def record(self, dispatches: Sequence[Dispatch]) -> Callable[[], None]:
-        """A function that puts them in the queue. It is likely to be called many times, by one thread at a time."""
+    def submit(self, commands: Array, recordings: Recordings) -> None:
+        """Puts the interpreter's commands in the queue."""
+
+    def natives(self) -> list[Library]:
+        """The machine code that `submit` runs, so that it can be stored with a plan."""
+        return []
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        block = self.take(math.prod(shape) * dtype.itemsize)
+        return self.array_type(self, block.handle, shape, dtype, block)
+
+    def array(self, source: Any) -> DeviceArray:
+        """A copy of a tensor from anywhere."""
+        content = np.asarray(source, order="C")
+        result = self.empty(content.shape, content.dtype)
+        if content.size:
+            self.upload(result.handle, as_bytes(content))
+        return result
 
     def check_process(self) -> None:
         if os.getpid() != self.process:
@@ -127,20 +151,28 @@ class Device(ABC):
             raise DeviceError(f"a tensor needs {size:,} bytes, and {self.description} allows {self.largest_block:,}")
         step = max(1 << size.bit_length() >> 4, _SMALLEST_BLOCK)
         size = min(max(size + -size % step, step), self.largest_block)
-        with suppress(IndexError):
-            return Block(self, self.idle[size].pop(), size)
         try:
-            return Block(self, self.allocate(size), size)
+            handle = self.idle[size].pop()
+        except IndexError:
+            handle = self._allocated(size)
+        block = Block(handle, size)
+        weakref.finalize(block, self.give_back, handle, size).atexit = False
+        return block
+
+    def _allocated(self, size: int) -> int:
+        try:
+            return self.allocate(size)
         except OutOfMemory:
             self.trim()
-            return Block(self, self.allocate(size), size)
+            return self.allocate(size)
 
-    def give_back(self, handle: Any, size: int) -> None:
+    def give_back(self, handle: int, size: int) -> None:
         self.idle[size].append(handle)
         if sum(size * len(handles) for size, handles in list(self.idle.items())) > _MOST_IDLE_BYTES:
             self.trim()
 
     def trim(self) -> None:
+        self.releases += 1
         for handles in list(self.idle.values()) if os.getpid() == self.process else ():
             with suppress(IndexError, DeviceError):  # another thread may take one, and a lost device frees nothing
                 while True:

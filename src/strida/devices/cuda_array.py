@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from strida.devices.device import Block
 from strida.devices.dlpack import DTYPES, is_dense, tensor_in
+from strida.devices.memory import DeviceArray, Storage
 from strida.errors import InputError
-from strida.executable.run import DeviceArray
-from strida.ir.dtypes import Array, DType, named
-
-if TYPE_CHECKING:
-    from strida.devices.cuda import CudaDevice
+from strida.ir.dtypes import Array, named
 
 _CUDA = 2  # DLPack's number for the kind of device
 _DEFAULT_STREAM = 1  # and for the stream that we use
@@ -24,18 +19,10 @@ _DEFAULT_STREAM = 1  # and for the stream that we use
 class CudaArray(DeviceArray):
     """A dense tensor. Any library's `from_dlpack` takes it without a copy, and `np.asarray` copies it to the host."""
 
-    def __init__(self, device: CudaDevice, address: int, shape: tuple[int, ...], dtype: DType, owner: object) -> None:
-        self._device, self._address, self._owner = device, address, owner
-        self.shape, self.dtype = shape, dtype
-
-    def __repr__(self) -> str:
-        return f"<{self.dtype} {list(self.shape)} on {self._device.description}>"
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        array = np.empty(self.shape, self.dtype)
-        if array.size:
-            self._device.read(self._address, array)
-        return np.asarray(array, dtype)
+    @property
+    def is_aligned(self) -> bool:
+        """Another library's may be a view that begins anywhere."""
+        return self.handle % 16 == 0
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _CUDA, 0
@@ -50,7 +37,7 @@ class CudaArray(DeviceArray):
         layout = {
             "shape": self.shape,
             "typestr": f"<u{self.dtype.itemsize}",
-            "data": (self._address, False),
+            "data": (self.handle, False),
             "version": 3,
         }
         capsule = np.asarray(SimpleNamespace(__array_interface__=layout, owner=self)).__dlpack__()
@@ -59,19 +46,7 @@ class CudaArray(DeviceArray):
         return capsule
 
 
-def copy_into(block: Block, array: CudaArray) -> None:
-    array._device.copy(block.handle, array._address, array.nbytes)
-
-
-def copy_of(device: CudaDevice, source: Block, shape: tuple[int, ...], dtype: DType) -> CudaArray:
-    """The tensor at the start of `source`, in memory of its own."""
-    size = math.prod(shape) * dtype.itemsize
-    block = device.take(size)
-    device.copy(block.handle, source.handle, size)
-    return CudaArray(device, block.handle, shape, dtype, block)
-
-
-def borrow(device: CudaDevice, value: Any) -> CudaArray | Array | None:
+def borrow(device: Storage, value: Any) -> CudaArray | Array | None:
     """`value` if it lies on a GPU, else None. One that is not dense is copied to the host."""
     if isinstance(value, CudaArray):
         return value

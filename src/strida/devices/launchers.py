@@ -1,0 +1,96 @@
+"""Native loops that hand the interpreter's commands to CUDA's and OpenCL's drivers, through function pointers."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from strida.codegen.cpu import jit
+from strida.codegen.cpu.target import native_target
+from strida.codegen.kernel.ir import I32, I64, U8, Builder, Value
+from strida.codegen.kernel.llvm import Function, emit
+from strida.executable.format import COMMAND_HEAD, MAX_ARGUMENTS
+
+_WORDS = I64.pointer
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
+
+
+class Launcher(NamedTuple):
+    """`call(commands, words, stream, first, second)` gives the driver's first error, or 0."""
+
+    call: Callable[[int, int, int, int, int], int]
+    library: jit.Library
+
+
+@functools.cache
+def loaded(write: Callable[[], Function]) -> Launcher:
+    function = write()
+    library = jit.load([function], native_target())[function.name]
+    return Launcher(ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 5)(library.address(function.name)), library)
+
+
+class _Command(NamedTuple):
+    function: Value
+    threads: Value
+    shared_bytes: Value
+    buffers: Value  # how many of the arguments; the rest are integers of 32 bits
+    groups: Value
+    argument_count: Value
+    arguments: Value
+
+
+def _commands(k: Builder) -> Iterator[_Command]:
+    commands, words, *_ = k.parameters
+    done = k.variable(0)
+    with k.repeat():
+        k.leave_if(done.load() >= words)
+        at = commands + done.load()
+        kernel, groups, count = ((at + word).load() for word in range(COMMAND_HEAD))
+        function, threads, shared_bytes, buffers = ((kernel.cast(_WORDS) + word).load() for word in range(4))
+        yield _Command(function, threads, shared_bytes, buffers, groups, count, at + COMMAND_HEAD)
+        done.store(done.load() + COMMAND_HEAD + count)
+    k.give(k.value(0, I32))
+
+
+def _call(function: Value, *arguments: Value) -> None:
+    k = function.builder
+    error = k.emit("call_pointer", I32, (function.cast(U8.pointer), *arguments))
+    with k.when(error.ne(0)):
+        k.give(error)
+
+
+def cuda() -> Function:
+    """The last arguments are cuLaunchKernelEx, and whether a kernel may begin before the one ahead of it has ended."""
+    k = Builder([_WORDS, I64, I64, I64, I64], I32)
+    *_, stream, launch, overlaps = k.parameters
+    config, attribute, pointers = k.array(I64, 7), k.array(I64, 9), k.array(I64, MAX_ARGUMENTS)
+    attribute.store(_PROGRAMMATIC_STREAM_SERIALIZATION)
+    (attribute + 1).store(1)
+    for word, value in enumerate((stream, attribute.cast(I64), k.value(0)), 4):  # the first kernel may follow a copy
+        (config + word).store(value)
+    for command in _commands(k):
+        one = k.value(1)
+        for field, value in enumerate((command.groups, one, one, command.threads, one, one, command.shared_bytes)):
+            (config.cast(I32.pointer) + field).store(value.cast(I32))
+        for index in k.range(0, command.argument_count):
+            (pointers + index).store((command.arguments + index).cast(I64))
+        _call(launch, config, command.function, pointers, k.value(0))
+        (config + 6).store(overlaps)
+    return emit(k, "launch_cuda")
+
+
+def opencl() -> Function:
+    """The last arguments are clSetKernelArg and clEnqueueNDRangeKernel."""
+    k = Builder([_WORDS, I64, I64, I64, I64], I32)
+    *_, queue, set_argument, enqueue = k.parameters
+    sizes, null = k.array(I64, 2), k.value(0)
+    for command in _commands(k):
+        for index in k.range(0, command.argument_count):
+            size = k.select(index < command.buffers, 8, 4)
+            _call(set_argument, command.function, index.cast(I32), size, command.arguments + index)
+        sizes.store(command.groups * command.threads)
+        (sizes + 1).store(command.threads)
+        _call(enqueue, queue, command.function, k.value(1, I32), null, sizes, sizes + 1, k.value(0, I32), null, null)
+    return emit(k, "launch_opencl")

@@ -1,0 +1,64 @@
+"""What the operating system gives this process, within the quotas of any container around it."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+_CONTROL_GROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def available_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([cores, *_core_quotas()])
+
+
+@functools.cache
+def _core_quotas() -> list[int]:
+    """A part of a core counts for nothing: threads that spin would use up the quota and stall."""
+    pairs = [*_settings("cpu", "cpu.max"), *_settings("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    return [max(quota // period, 1) for quota, period in pairs]
+
+
+@functools.cache
+def available_memory() -> int:
+    quotas = [*_settings("memory", "memory.max"), *_settings("memory", "memory.limit_in_bytes")]
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(quota for (quota,) in quotas)])
+
+
+def _settings(controller: str, *files: str) -> Iterator[list[int]]:
+    """The numbers in these files, for each control group that holds the process and sets a limit with them."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for each in (group, *group.parents):
+            folder = _CONTROL_GROUPS / (controllers and controller) / each
+            with suppress(OSError):
+                words = [word for file in files for word in (folder / file).read_text().split()]
+                if words and all(word.isdecimal() for word in words):  # no limit is "max" or -1
+                    yield list(map(int, words))
+
+
+def try_to_lock(file: IO[bytes]) -> bool:
+    """Whether this open file now has the only lock on it. The lock ends with `unlock`, or with the process."""
+    import fcntl
+
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def unlock(file: IO[bytes]) -> None:
+    """Closing it would not do, if a forked child has it open too."""
+    import fcntl
+
+    fcntl.flock(file, fcntl.LOCK_UN)
