@@ -2,7 +2,7 @@ import onnxruntime
 import pytest
 
 import strida
-from strida.formats import onnx_writer
+from strida.formats.onnx import writer as onnx_writer
 from tests.support import assert_same, parse, random
 
 X = random(3, 64)

@@ -7,8 +7,9 @@ import pytest
 
 import strida
 from strida.errors import InputError, ModelError, UnsupportedError
-from strida.formats import mnn, onnx_writer
+from strida.formats import mnn
 from strida.formats.files import ModelFile
+from strida.formats.onnx import writer as onnx_writer
 from tests.formats.test_mnn_oracle import (
     check,
     const,

@@ -14,8 +14,9 @@ import onnxruntime
 from MNN import expr, nn
 
 import strida
-from strida.formats import mnn, onnx_writer
+from strida.formats import mnn
 from strida.formats.files import ModelFile
+from strida.formats.onnx import writer as onnx_writer
 
 SEEDS = range(int(os.environ.get("STRIDA_MNN_SEEDS", "1")))  # for each family of random cases
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import strida
-from strida.formats import onnx_writer
+from strida.formats.onnx import writer as onnx_writer
 from tests.formats.tflite import oracles
 from tests.formats.tflite.builder import ModelBuilder
 

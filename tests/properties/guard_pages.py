@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 from strida.devices.cpu import Cpu
-from strida.devices.memory import Block
+from strida.devices.memory import Allocation
 from strida.runtime import execution, program, workspace
 
 _protect = ctypes.CDLL(None).mprotect
@@ -42,7 +42,7 @@ class _GuardedNumpy:
 
 def _guarded_block(cpu, size):
     array = guarded([size])
-    return Block(array.ctypes.data, size, array)
+    return Allocation(array.ctypes.data, size, array)
 
 
 @contextmanager

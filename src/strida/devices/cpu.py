@@ -10,7 +10,7 @@ import numpy as np
 
 from strida.codegen.constants import aligned_bytes
 from strida.codegen.cpu.target import may_use_matrix_unit, native_target
-from strida.devices.memory import Block
+from strida.devices.memory import Allocation
 from strida.devices.thread_pool import ThreadPool
 from strida.ir.dtypes import Array
 
@@ -33,9 +33,9 @@ class Cpu:
         """All that its code depends on."""
         return f"{replace(self.target, features=frozenset())} {sorted(self.target.features)} {llvmlite.__version__}"
 
-    def take(self, size: int) -> Block:
+    def take(self, size: int) -> Allocation:
         memory = aligned_bytes(size)
-        return Block(memory.ctypes.data, size, memory)
+        return Allocation(memory.ctypes.data, size, memory)
 
     def upload(self, handle: int, array: Array) -> None:
         bytes_at(handle, array.size)[:] = array

@@ -18,7 +18,7 @@ from strida import tuning
 from strida.codegen.cpu.jit import Library
 from strida.codegen.gpu.target import Target
 from strida.codegen.kernel.shader import Shader
-from strida.devices.memory import Block, DeviceArray, as_bytes
+from strida.devices.memory import Allocation, DeviceArray, as_bytes
 from strida.errors import DeviceError
 from strida.ir.dtypes import Array, DType
 
@@ -145,7 +145,7 @@ class Gpu(ABC):
                 self.recent.append(kernel)
         return kernels, len(new)
 
-    def take(self, size: int) -> Block:
+    def take(self, size: int) -> Allocation:
         """Sizes are rounded up to eight steps for each doubling, so that blocks can be reused."""
         if size > self.largest_block:
             raise DeviceError(f"a tensor needs {size:,} bytes, and {self.description} allows {self.largest_block:,}")
@@ -155,7 +155,7 @@ class Gpu(ABC):
             handle = self.idle[size].pop()
         except IndexError:
             handle = self._allocated(size)
-        block = Block(handle, size)
+        block = Allocation(handle, size)
         weakref.finalize(block, self.give_back, handle, size).atexit = False
         return block
 

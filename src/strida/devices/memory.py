@@ -11,7 +11,7 @@ import numpy as np
 from strida.ir.dtypes import Array, DType
 
 
-class Block:
+class Allocation:
     """One allocation. Its handle is an address, or whatever number its device knows it by."""
 
     def __init__(self, handle: int, size: int, owner: object = None) -> None:
@@ -23,7 +23,7 @@ class Storage(Protocol):
 
     description: str
 
-    def take(self, size: int) -> Block:
+    def take(self, size: int) -> Allocation:
         """It is given back when nothing refers to it."""
 
     def upload(self, handle: int, array: Array) -> None:

@@ -67,6 +67,6 @@ def _read(file: ModelFile, signature: str | None, shapes: Mapping[str, Sequence[
 
     if mnn.recognises(file.data):
         return mnn.read(file, shapes)
-    from strida.formats import onnx_reader
+    from strida.formats.onnx import reader as onnx_reader
 
     return onnx_reader.read(file)

@@ -43,15 +43,15 @@ class Scope:
     """A branch or a loop body. The top level is None."""
 
 
-class Place(NamedTuple):
+class Provenance(NamedTuple):
     """Where new buffers belong."""
 
     scope: Scope | None = None
     origin: str = ""  # the model's node, for messages and profiles
 
 
-_TOP = Place()
-_place: ContextVar[Place] = ContextVar("place", default=_TOP)
+_TOP = Provenance()
+_place: ContextVar[Provenance] = ContextVar("place", default=_TOP)
 
 
 def current_scope() -> Scope | None:

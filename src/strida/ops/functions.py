@@ -42,7 +42,7 @@ def violation(node: Node, inputs: Sequence[TensorInfo | None]) -> str | None:
     """What is wrong with the node, by ONNX's own checks or by what its operator's function takes."""
     import onnx
 
-    from strida.formats.onnx_writer import node_proto, type_proto
+    from strida.formats.onnx.writer import node_proto, type_proto
 
     if not onnx.defs.has(node.op, node.opset, node.domain) or node.subgraphs():
         operator = lowering_of(node) or host_step_of(node)
@@ -61,8 +61,8 @@ def expand(node: Node, inputs: Sequence[TensorInfo | None]) -> Graph:
     import onnx
 
     from strida.formats.files import ModelFile
-    from strida.formats.onnx_reader import Reader, opsets_of
-    from strida.formats.onnx_writer import node_proto, type_proto
+    from strida.formats.onnx.reader import Reader, opsets_of
+    from strida.formats.onnx.writer import node_proto, type_proto
 
     schema: Any = _schema(node)
     call = node_proto(node)

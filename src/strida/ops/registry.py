@@ -107,8 +107,8 @@ def _registrar(
 def tables() -> tuple[dict[tuple[str, str], Operator], dict[tuple[str, str], Operator]]:
     """The lowerings and the host steps by (domain, name). Importing an operator's module is what registers it."""
     library = importlib.import_module("strida.ops.library")
-    for module in pkgutil.iter_modules(library.__path__):
-        importlib.import_module(f"{library.__name__}.{module.name}")
+    for module in pkgutil.walk_packages(library.__path__, f"{library.__name__}."):
+        importlib.import_module(module.name)
     return _lowerings, _host_steps
 
 

@@ -14,7 +14,7 @@ from strida.ir.dtypes import STRING, Array
 from strida.ir.graph import TensorInfo
 from strida.ir.lowered import Conditions, Lowered, Pattern, as_integers
 from strida.runtime.inputs import as_array, describe, nearest
-from strida.runtime.plan import SEED
+from strida.runtime.plan import SEED_INPUT
 from strida.runtime.run import Run
 from strida.runtime.session import Session
 
@@ -38,7 +38,7 @@ def prepare(session: Session, given: Mapping[str, Any], sizes: Mapping[str, int 
     run = Run(session.token, session.memory_limit)
     while uncovered.any():
         at = np.unravel_index(uncovered.argmax(), uncovered.shape)
-        values = {SEED: np.array(0)} | fixed
+        values = {SEED_INPUT: np.array(0)} | fixed
         for info in made_up:
             shape = [np.broadcast_to(size, uncovered.shape)[at] for size in shapes[info.name]]
             values[info.name] = np.full(shape, "", STRING) if info.dtype == STRING else np.zeros(shape, info.dtype)

@@ -18,7 +18,7 @@ from strida.codegen.kernel.llvm import Function
 from strida.codegen.kernel.shader import Shader
 from strida.devices.cpu import Cpu
 from strida.devices.gpu import Binaries, Gpu, Loaded, TooManyThreads
-from strida.devices.memory import Block
+from strida.devices.memory import Allocation
 from strida.executable import codec
 from strida.executable.format import Executable, Failure, Output, Port, SlotInfo
 from strida.executable.steps import StepInfo
@@ -68,7 +68,7 @@ class NativeBackend:
         self.targets = {number: gpu.target for number, gpu in self.gpus.items()}
         self.home = self.names.index(home)
         self.workspaces = Workspaces(self.devices)
-        self.weights: weakref.WeakValueDictionary[tuple[int, str], Block] = weakref.WeakValueDictionary()
+        self.weights: weakref.WeakValueDictionary[tuple[int, str], Allocation] = weakref.WeakValueDictionary()
         self.listener: Listener | None = None  # hears of every stage of compiling
 
     @property
@@ -136,7 +136,7 @@ class NativeBackend:
 
     def _folded(
         self, device: int, buffers: Sequence[Buffer], digests: Mapping[Buffer, str], run: Run
-    ) -> Iterator[tuple[tuple[int, str], Block]]:
+    ) -> Iterator[tuple[tuple[int, str], Allocation]]:
         """For a GPU, large ones one at a time, so that the host never holds a second copy of all the weights."""
         held = {key: block for x in buffers if (block := self.weights.get(key := (device, digests[x])))}
         yield from held.items()
@@ -146,16 +146,16 @@ class NativeBackend:
             for buffer, content in fold(batch, run.poll, run.reserve).items():
                 yield (device, digests[buffer]), self._placed(device, digests[buffer], content)
 
-    def _placed(self, device: int, digest: str, content: Array) -> Block:
+    def _placed(self, device: int, digest: str, content: Array) -> Allocation:
         if block := self.weights.get((device, digest)):
             return block
         if gpu := self.gpus.get(device):
-            block = Block((memory := gpu.take(content.size)).handle, content.size, memory)
+            block = Allocation((memory := gpu.take(content.size)).handle, content.size, memory)
             gpu.upload(block.handle, content)
             if content.size >= _LARGE_WEIGHTS:
                 gpu.download([])  # until then, wgpu keeps a copy
         else:
-            block = Block(content.ctypes.data, content.size, content)
+            block = Allocation(content.ctypes.data, content.size, content)
         self.weights[device, digest] = block
         return block
 
@@ -180,7 +180,7 @@ class NativeBackend:
         add("program", codec.encode((program.executable, code, shaders, steps)))
         return blocks
 
-    def _content(self, device: int, block: Block) -> Any:
+    def _content(self, device: int, block: Allocation) -> Any:
         if not device:
             return block.owner
         self.gpus[device].download([(block.handle, content := np.empty(block.size, np.uint8))])

@@ -28,12 +28,12 @@ _DATA_OFFSET = object.__basicsize__  # NumPy's C interface puts an array's data 
 _REPORT_WORDS = 3
 
 
-class Place(enum.Enum):
+class Residence(enum.Enum):
     HOST = enum.auto()
     DEVICE = enum.auto()  # wherever it was computed
 
 
-# For each output, the array to fill or the Place for a new one. None puts them all on the host.
+# For each output, the array to fill or the Residence for a new one. None puts them all on the host.
 Destinations: TypeAlias = Sequence[Any] | None
 
 
@@ -86,7 +86,7 @@ class Execution:
 
     def results(self, arrays: Sequence[Any], destinations: Destinations) -> list[Any]:
         outputs, workspace = self.executable.outputs, self.workspace
-        destinations = destinations or [Place.HOST] * len(outputs)
+        destinations = destinations or [Residence.HOST] * len(outputs)
         for gpu in self.gpus.values():
             gpu.check_process()
         self.give(arrays)
@@ -129,16 +129,16 @@ class Execution:
         output, (shape, dtype) = self.executable.outputs[number], self.binding.outputs[number]
         if output.in_slot or output.replaces is not None:
             return None
-        if not isinstance(destination, Place):
+        if not isinstance(destination, Residence):
             check_destination(output.name, destination, shape, dtype)
         if (gpu := self.gpus.get(output.device)) is None:
             array: Any = destination if isinstance(destination, np.ndarray) else np.empty(shape, dtype)
             self.words[output.register] = id(array)
-        elif destination is Place.DEVICE or isinstance(destination, DeviceArray):
+        elif destination is Residence.DEVICE or isinstance(destination, DeviceArray):
             array = destination if _suits(destination, gpu) else gpu.empty(shape, dtype)
             self.words[output.register] = array.handle
         else:
-            array = np.empty(shape, dtype) if destination is Place.HOST else destination
+            array = np.empty(shape, dtype) if destination is Residence.HOST else destination
             self.words[output.register] = self.workspace.staged(("output", number), output.device, array.nbytes)
         return array
 
@@ -150,14 +150,14 @@ class Execution:
                 continue
             handle = self.words[output.register]
             if output.in_slot:
-                written[number], handle = self.out_of_slot(output, destinations[number] is Place.HOST)
+                written[number], handle = self.out_of_slot(output, destinations[number] is Residence.HOST)
             is_elsewhere = output.in_slot or output.device in self.gpus
             if is_elsewhere and isinstance(written[number], np.ndarray) and written[number].size:
                 downloads.setdefault(output.device, []).append((handle, as_bytes(written[number])))
         for device, pairs in downloads.items():
             self.download(device, pairs)
         return [
-            x if x is destination or isinstance(destination, Place) else fill(output.name, destination, x)
+            x if x is destination or isinstance(destination, Residence) else fill(output.name, destination, x)
             for x, destination, output in zip(written, destinations, self.executable.outputs, strict=True)
         ]
 

@@ -21,7 +21,7 @@ from strida.ops.registry import host_step_of, lowering_of
 from strida.reference import value_of
 from strida.runtime import diagnosis, flow
 from strida.runtime.backend import Backend, LowerAgain
-from strida.runtime.execution import Place
+from strida.runtime.execution import Residence
 from strida.runtime.plan import Plan, ShapeHints
 from strida.runtime.planner import Planner
 from strida.runtime.run import Run
@@ -70,7 +70,7 @@ class Executor:
         node, count, given, held = 0, len(self.analysis.graph.nodes), set(values), run.held_bytes
         while node < count:
             bound = self.segment(node).bind(values, functools.partial(self.plan, node, values, run), run)
-            plan, results = bound.plan, bound.run(values, run, [Place.DEVICE] * len(bound.plan.outputs))
+            plan, results = bound.plan, bound.run(values, run, [Residence.DEVICE] * len(bound.plan.outputs))
             values.update(zip(plan.outputs, results, strict=True))
             self.hints.update(plan.shape_hints)
             node = plan.end

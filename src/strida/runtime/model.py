@@ -147,12 +147,12 @@ class Model:
 
     def to_bytes(self) -> bytes:
         """The model as standard ONNX, with its state bindings and the current state."""
-        from strida.formats import onnx_writer
+        from strida.formats.onnx import writer as onnx_writer
 
         return onnx_writer.to_bytes(self._session.current_graph())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes what `to_bytes` gives, atomically. Above 2 GB, the weights go to a second file beside it."""
-        from strida.formats import onnx_writer
+        from strida.formats.onnx import writer as onnx_writer
 
         onnx_writer.save(self._session.current_graph(), path)

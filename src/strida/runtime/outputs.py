@@ -11,7 +11,7 @@ from strida.devices.cuda_array import borrow
 from strida.devices.gpu import Gpu
 from strida.devices.memory import DeviceArray
 from strida.errors import InputError
-from strida.runtime.execution import Place, fill
+from strida.runtime.execution import Residence, fill
 from strida.runtime.inputs import nearest
 
 
@@ -59,7 +59,7 @@ def owned(names: Sequence[str], results: Sequence[Any], taken: set[int], destina
     """Copies the results that are inputs, weights, views or repeats, so that each has memory of its own."""
     delivered: list[Any] = []
     for name, result, destination in zip(names, results, destinations, strict=True):
-        if not isinstance(destination, Place):
+        if not isinstance(destination, Residence):
             if not isinstance(result, np.ndarray | DeviceArray):
                 raise InputError(f"out names {name!r}, which is not a tensor")
             result = fill(name, destination, result)
@@ -67,7 +67,7 @@ def owned(names: Sequence[str], results: Sequence[Any], taken: set[int], destina
             result = [np.array(item) for item in result]
         elif result is not None:
             is_shared = getattr(result, "base", None) is not None or id(result) in taken
-            if is_shared or (isinstance(result, DeviceArray) and destination is Place.HOST):
+            if is_shared or (isinstance(result, DeviceArray) and destination is Residence.HOST):
                 result = np.array(result, order="C")
         taken.add(id(result))
         delivered.append(result)

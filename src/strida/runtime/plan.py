@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from strida.ir.lowered import Conditions
 from strida.runtime.program import Launch, Program
 
-SEED = "#seed"  # the hidden input of random operators
+SEED_INPUT = "#seed"  # the hidden input of random operators
 
 # For each tensor, which sizes are expected to stay (numbers) and which to change (names; equal names, together).
 # They only shape the plan: if they are wrong, the plan's conditions fail and another is made.

@@ -22,7 +22,7 @@ from strida.limits import MAX_RANK
 from strida.ops.context import Context, NeedsHost
 from strida.ops.known import SMALL
 from strida.ops.lowering import Environment, GraphAnalysis, info_of
-from strida.runtime.plan import SEED, Plan, ShapeHints
+from strida.runtime.plan import SEED_INPUT, Plan, ShapeHints
 from strida.runtime.run import Run
 
 
@@ -35,7 +35,7 @@ class Planner:
         self.tensors: dict[str, Tensor] = {}
         self.symbols: dict[tuple[str, int], Sym] = {}
         self.names: set[str] = set()  # that a symbol has taken
-        self.context = Context(self.read, lambda: self._feed(SEED), native_flow)
+        self.context = Context(self.read, lambda: self._feed(SEED_INPUT), native_flow)
         self.environment = Environment(analysis, self._feed)
         self.guards: dict[Guard, None] = {}
 

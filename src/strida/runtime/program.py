@@ -12,7 +12,7 @@ from strida import tuning
 from strida.codegen.cpu.jit import Library
 from strida.devices.cpu import Cpu
 from strida.devices.gpu import Loaded, Recordings
-from strida.devices.memory import Block
+from strida.devices.memory import Allocation
 from strida.devices.thread_pool import native
 from strida.executable.format import FIRST_ARRAY, MISFIT, Executable, Register, Status
 from strida.executable.steps import StepInfo
@@ -44,7 +44,7 @@ class NativeProgram:
         conditions: Conditions,
         workspaces: Workspaces,
         kernels: Mapping[tuple[int, str], Library | Loaded],
-        constants: Mapping[tuple[int, str], Block],
+        constants: Mapping[tuple[int, str], Allocation],
         describe: Callable[[], Sequence[StepInfo]],
     ) -> None:
         self.executable, self.conditions, self.workspaces, self._describe = executable, conditions, workspaces, describe

@@ -17,7 +17,7 @@ from strida.ir.sizes import evaluate, total, varies_in_run
 from strida.ir.tensor import Buffer, Tensor
 from strida.lazy import lazy
 from strida.reference import Evaluator
-from strida.runtime.execution import Destinations, Place, fill
+from strida.runtime.execution import Destinations, Residence, fill
 from strida.runtime.program import Launch
 from strida.runtime.run import Observer, Run
 
@@ -49,7 +49,9 @@ class ReferenceProgram:
             results = [np.array(x, order="C") for x in evaluator.run([*measures, *self.outputs])[len(measures) :]]
             run.flops += evaluator.flops
             for (name, _), (number, target) in zip(self.lowered.outputs, enumerate(destinations or ()), strict=False):
-                results[number] = results[number] if isinstance(target, Place) else fill(name, target, results[number])
+                results[number] = (
+                    results[number] if isinstance(target, Residence) else fill(name, target, results[number])
+                )
             return results
 
         return launch

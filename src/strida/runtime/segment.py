@@ -12,7 +12,7 @@ import numpy as np
 from strida.errors import LimitError
 from strida.runtime.execution import Destinations
 from strida.runtime.locks import Lock
-from strida.runtime.plan import SEED, Plan
+from strida.runtime.plan import SEED_INPUT, Plan
 from strida.runtime.program import Launch
 from strida.runtime.progress import compiling
 from strida.runtime.run import Run
@@ -33,8 +33,8 @@ class BoundPlan(NamedTuple):
     launch: Launch
 
     def run(self, values: dict[str, Any], run: Run, destinations: Destinations) -> list[Any]:
-        if SEED in self.names:
-            values[SEED] = np.array(_seeds.getrandbits(63))
+        if SEED_INPUT in self.names:
+            values[SEED_INPUT] = np.array(_seeds.getrandbits(63))
         return self.launch([values[name] for name in self.names], run, destinations)
 
 
@@ -49,7 +49,7 @@ class Segment:
         self.index: tuple[list[str], list[str], dict[tuple[Any, ...], BoundPlan]] = [], [], {}
 
     def bind(self, values: dict[str, Any], make: Callable[[], Plan], run: Run) -> BoundPlan:
-        values[SEED] = _NO_SEED
+        values[SEED_INPUT] = _NO_SEED
         shaped, read, known = self.index
         signature = _signature(values, shaped, read)
         if bound := known.get(signature):

@@ -18,7 +18,7 @@ from strida.ir.dtypes import STRING
 from strida.ir.graph import Graph
 from strida.runtime.backend import NativeBackend
 from strida.runtime.compiled import Compiled
-from strida.runtime.execution import Destinations, Place, Unexpected, fill
+from strida.runtime.execution import Destinations, Residence, Unexpected, fill
 from strida.runtime.inputs import prepare
 from strida.runtime.outputs import destinations_in, owned
 from strida.runtime.run import CancellationToken, Observer, Run
@@ -44,10 +44,10 @@ class Session:
         self.workspaces = backend and backend.workspaces
         home = backend and backend.gpus.get(backend.home)
         self.cuda = home if home and home.name == "cuda" else None  # it shares memory with other libraries
-        self.for_state = [Place.DEVICE] * len(compiled.initial_state)
+        self.for_state = [Residence.DEVICE] * len(compiled.initial_state)
         self.destinations: Destinations = None
         if backend and backend.gpus and self.for_state:
-            self.destinations = [*[Place.HOST] * len(self.output_names), *self.for_state]
+            self.destinations = [*[Residence.HOST] * len(self.output_names), *self.for_state]
 
     def clone(self) -> Session:
         return Session(self.compiled, self.memory_limit, self.variables.copy())
@@ -71,9 +71,9 @@ class Session:
             borrowed = {name: x for name, value in inputs.items() if (x := borrow(self.cuda, value)) is not None}
             if borrowed:
                 inputs, run.stays_on_device = {**inputs, **borrowed}, True
-                destinations = [*[Place.DEVICE] * len(self.output_names), *self.for_state]
+                destinations = [*[Residence.DEVICE] * len(self.output_names), *self.for_state]
         if out is not None:
-            usual = Place.DEVICE if run.stays_on_device else Place.HOST
+            usual = Residence.DEVICE if run.stays_on_device else Residence.HOST
             targets, direct = destinations_in(out, self.output_names, inputs, self.cuda)
             destinations = [*(direct.get(name, usual) for name in self.output_names), *self.for_state]
         if self.for_state:
@@ -163,4 +163,4 @@ class Session:
 
     def _delivered(self, results: Sequence[Any], values: Mapping[str, Any], destinations: Destinations) -> list[Any]:
         names = [*self.output_names, *self.compiled.initial_state]
-        return owned(names, results, set(map(id, values.values())), destinations or [Place.HOST] * len(results))
+        return owned(names, results, set(map(id, values.values())), destinations or [Residence.HOST] * len(results))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from strida.ir.graph import TensorInfo
-from strida.runtime.plan import SEED
+from strida.runtime.plan import SEED_INPUT
 from strida.runtime.program import Launch
 from strida.runtime.segment import MAX_BINDINGS, BoundPlan
 
@@ -46,7 +46,7 @@ class Shortcuts:
     def add(self, bound: BoundPlan, values: Mapping[str, Any]) -> None:
         """Notes a plan that computes the whole graph, for inputs that look like these, which passed the checks."""
         plan, names, launch = bound
-        if SEED in names or not all(hasattr(values[name], "flags") for name in self.names):
+        if SEED_INPUT in names or not all(hasattr(values[name], "flags") for name in self.names):
             return
         read, table = self.index
         needed = [x.name for x in plan.conditions.patterns if x.elements is not None and x.name not in read]

@@ -9,7 +9,7 @@ import numpy as np
 from strida import tuning
 from strida.devices.cpu import Cpu
 from strida.devices.gpu import Gpu
-from strida.devices.memory import Block
+from strida.devices.memory import Allocation
 from strida.executable.format import COMMAND_WORDS, SlotWord
 
 
@@ -40,8 +40,10 @@ class Workspace:
 
     def __init__(self, owner: Workspaces) -> None:
         self.devices = owner.devices
-        self.blocks: dict[int, Block] = {}  # by slot
-        self.staging: dict[tuple[object, int], Block] = {}  # for what passes through the host, by purpose and device
+        self.blocks: dict[int, Allocation] = {}  # by slot
+        self.staging: dict[
+            tuple[object, int], Allocation
+        ] = {}  # for what passes through the host, by purpose and device
         self.clear_reports: set[int] = set()  # the GPUs whose report of a bad index is known to be empty
         self.commands = np.empty(COMMAND_WORDS if len(self.devices) > 1 else 0, np.int64)
         self.commands_address: int = self.commands.ctypes.data
@@ -69,7 +71,7 @@ class Workspace:
             device.upload(block.handle, content)
         self.table[slot, [SlotWord.MEMORY, SlotWord.CAPACITY]] = block.handle, block.size
 
-    def detach(self, slot: int) -> Block | None:
+    def detach(self, slot: int) -> Allocation | None:
         """Takes a slot's memory away, as for a result."""
         self.table[slot, SlotWord.CAPACITY] = -1
         return self.blocks.pop(slot, None)

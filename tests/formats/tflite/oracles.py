@@ -13,8 +13,8 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import strida
 from strida import formats
-from strida.formats import onnx_writer
 from strida.formats.files import ModelFile
+from strida.formats.onnx import writer as onnx_writer
 
 
 def litert(data, runs, resolver=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES):

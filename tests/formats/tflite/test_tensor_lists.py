@@ -5,7 +5,7 @@ import pytest
 from flatbuffers import flexbuffers
 
 import strida
-from strida.formats import onnx_writer
+from strida.formats.onnx import writer as onnx_writer
 from tests.formats.tflite import oracles
 from tests.formats.tflite.builder import ModelBuilder, options
 from tests.formats.tflite.test_control import add_while, binary

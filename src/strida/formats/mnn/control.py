@@ -10,7 +10,7 @@ from strida.formats.mnn.emitter import Emitter
 from strida.formats.mnn.inference import Value, either
 from strida.formats.mnn.records import Record
 from strida.formats.mnn.registry import Op, operator_name, translates
-from strida.formats.mnn.scope import Scope
+from strida.formats.mnn.scope import GraphScope
 from strida.ir.dtypes import BOOL, INT32, INT64
 from strida.ir.graph import OWN_DOMAIN
 
@@ -21,7 +21,7 @@ def _is_true(g: Emitter, x: Value) -> Value:
     return g.node("Greater", first, 0)
 
 
-def _call_by_name(g: Emitter, op: Op, graph: str, values: dict[str, Value]) -> Scope:
+def _call_by_name(g: Emitter, op: Op, graph: str, values: dict[str, Value]) -> GraphScope:
     names = op.scope.subgraph(graph).tensors
     return op.scope.call(g, graph, {index: values[name] for index, name in enumerate(names) if name in values})
 
@@ -115,7 +115,7 @@ def _conditional_loop(g: Emitter, op: Op) -> list[Value]:
         raise ModelError(f'it updates "{unknown[0]}", which is not one of its inputs')
     attributes = {}
 
-    def call(inner: Emitter, graph: str, carried: list[Value]) -> Scope:
+    def call(inner: Emitter, graph: str, carried: list[Value]) -> GraphScope:
         arguments = {name: inner.parameter(x.dtype, x) for name, x in zip(sources, carried, strict=True)}
         return _call_by_name(inner, op, graph, values | arguments)
 

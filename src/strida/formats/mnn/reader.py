@@ -29,7 +29,7 @@ from strida.formats.mnn.quantization import dequantized_input, with_grid
 from strida.formats.mnn.records import Record
 from strida.formats.mnn.registry import TRANSLATORS, item, operator_name
 from strida.formats.mnn.schema import Layout
-from strida.formats.mnn.scope import Model, Scope
+from strida.formats.mnn.scope import GraphScope, Model
 from strida.formats.mnn.weights import runtime_dtype
 from strida.ir.graph import SIZE_HINTS_KEY, Graph, TensorInfo
 from strida.ir.graph_builder import GraphBuilder, Names
@@ -46,7 +46,7 @@ def read(file: ModelFile, shapes: Mapping[str, Sequence[int | str]]) -> Graph:
     net = Record.root("Net", file.data)
     _check_operators(file, net)
     model = Model(file, {graph.name: graph for graph in net.subgraphs}, net.usage == _STATIC_USAGE)
-    scope = Scope(model, net.tensorName, net.oplists, net.extraTensorDescribe)
+    scope = GraphScope(model, net.tensorName, net.oplists, net.extraTensorDescribe)
     g = Emitter(GraphBuilder(names=Names(scope.names)))
     graph = g.builder.graph
     graph.metadata = _metadata(net)
@@ -79,7 +79,7 @@ def _metadata(net: Record) -> dict[str, str]:
     return {entry.key: entry.s for entry in Record.root("Extra", nested).attr} if nested else {}
 
 
-def _declare_inputs(g: Emitter, scope: Scope, shapes: Mapping[str, Sequence[int | str]]) -> dict[int, Value]:
+def _declare_inputs(g: Emitter, scope: GraphScope, shapes: Mapping[str, Sequence[int | str]]) -> dict[int, Value]:
     inputs, hints = {}, dict[str, int]()
     for op in scope.ops:
         if operator_name(op) != "Input":
@@ -112,7 +112,7 @@ def _resizable_axes(dims: list[int], layout: Layout) -> set[int]:
     return {0} if dims[:1] == [1] else set()
 
 
-def _output_indices(net: Record, scope: Scope) -> list[int]:
+def _output_indices(net: Record, scope: GraphScope) -> list[int]:
     if not net.outputName:
         consumed = {index for op in scope.ops for index in op.inputIndexes.tolist()}
         consumed |= set(scope.trainable) | {index for index, x in scope.values.items() if isinstance(x, TensorArray)}
@@ -133,7 +133,7 @@ def _info(name: str, value: Value) -> TensorInfo:
 class _Naming:
     """Replaces generated names by those of the file, so that people can ask for any of its tensors."""
 
-    def __init__(self, g: Emitter, scope: Scope) -> None:
+    def __init__(self, g: Emitter, scope: GraphScope) -> None:
         self._builder, self._file_names = g.builder, scope.names
         self._unused = set(scope.names) - {""}
         self._given: dict[tuple[int, str], str] = {}

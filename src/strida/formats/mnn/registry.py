@@ -13,7 +13,7 @@ from strida.formats.mnn.records import Record
 from strida.formats.mnn.schema import BINARY_OPERATIONS, OP_TYPES, UNARY_OPERATIONS
 
 if TYPE_CHECKING:
-    from strida.formats.mnn.scope import Scope
+    from strida.formats.mnn.scope import GraphScope
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class Op:
     record: Record
     params: Record  # false, with every field at its default, if the operator has none
     inputs: list[Value]
-    scope: Scope
+    scope: GraphScope
 
     @property
     def x(self) -> Value:

@@ -31,7 +31,7 @@ class Model:
     nested_ops: int = 0
 
 
-class Scope:
+class GraphScope:
     """The tensors of one graph of the file, by index."""
 
     def __init__(
@@ -53,7 +53,7 @@ class Scope:
             raise ModelError(f'there is no subgraph "{name}"')
         return self.model.subgraphs[name]
 
-    def call(self, g: Emitter, name: str, arguments: Mapping[int, Value]) -> Scope:
+    def call(self, g: Emitter, name: str, arguments: Mapping[int, Value]) -> GraphScope:
         """Translates a subgraph into `g`, with its input tensors bound to `arguments`."""
         graph = self.subgraph(name)
         if name in self.callers:
@@ -61,7 +61,7 @@ class Scope:
         self.model.nested_ops += 1 + len(graph.nodes)
         if len(self.callers) >= MAX_NESTING or self.model.nested_ops > _MOST_NESTED_OPS:
             raise LimitError(f"subgraphs may nest {MAX_NESTING} deep and expand to {_MOST_NESTED_OPS} operators")
-        inner = Scope(self.model, graph.tensors, graph.nodes, graph.extraTensorDescribe, (*self.callers, name))
+        inner = GraphScope(self.model, graph.tensors, graph.nodes, graph.extraTensorDescribe, (*self.callers, name))
         inner.values |= arguments
         inner.translate(g)
         return inner

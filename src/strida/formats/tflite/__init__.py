@@ -11,7 +11,7 @@ from strida.formats.files import ModelFile
 from strida.formats.tflite import interface, metadata, operators, survey  # noqa: F401  (importing registers the rules)
 from strida.formats.tflite.parse import parse
 from strida.formats.tflite.rules import RULES
-from strida.formats.tflite.scope import Scope
+from strida.formats.tflite.scope import SubgraphScope
 from strida.formats.tflite.variables import Variables
 from strida.ir.graph import Graph, Node
 
@@ -39,7 +39,7 @@ def read(
     ends.reserve(builder.names)
     interface.open_sizes(model, ends.subgraph, subgraph.inputs if any_sizes else ends.resized(shapes or {}))
     named = {tensor: name for name, tensor in reversed(ends.inputs + ends.outputs)}
-    scope = Scope(model, subgraph, builder, variables, {}, named)
+    scope = SubgraphScope(model, subgraph, builder, variables, {}, named)
     scope.run([name for name, _ in ends.inputs])
     for name, tensor in ends.outputs:
         if (value := scope.value(tensor)) != name:

@@ -18,7 +18,7 @@ from strida.ir.graph_builder import GraphBuilder
 from strida.limits import MAX_RANK
 
 if TYPE_CHECKING:
-    from strida.formats.tflite.scope import Scope
+    from strida.formats.tflite.scope import SubgraphScope
 
 Value: TypeAlias = str | Array  # a tensor's name in the model graph, or a constant
 
@@ -49,7 +49,7 @@ class Op:
     """Operands are given by their position among the operator's inputs."""
 
     operator: Operator
-    scope: Scope
+    scope: SubgraphScope
     builder: GraphBuilder
 
     @property

@@ -13,7 +13,7 @@ from strida.ir.graph import Node
 from strida.ir.graph_builder import GraphBuilder
 
 
-class Scope:
+class SubgraphScope:
     """One copy of a subgraph, written to `builder`. `assigned` has the latest value of each changed variable.
 
     The tensors in `named` have their names already.
@@ -34,8 +34,8 @@ class Scope:
         self.makers: dict[Tensor, Operator] = {}
         self.names = {x: named.get(x) or builder.names.fresh(x.name or "tensor") for x in subgraph.tensors}
 
-    def enter(self, index: int, builder: GraphBuilder, assigned: dict[str, str]) -> Scope:
-        return Scope(self.model, self.model.subgraphs[index], builder, self.variables, assigned, {})
+    def enter(self, index: int, builder: GraphBuilder, assigned: dict[str, str]) -> SubgraphScope:
+        return SubgraphScope(self.model, self.model.subgraphs[index], builder, self.variables, assigned, {})
 
     def run(self, arguments: list[str]) -> list[str]:
         """Translates the subgraph with `arguments` as its inputs, and returns its outputs."""

@@ -18,7 +18,7 @@ from strida.ir.sizes import product
 from strida.ir.tensor import Tensor, as_tensor, constant
 from strida.ops import narrow
 from strida.ops.library.casting import element_type
-from strida.ops.library.microsoft_quantized import bit_fields
+from strida.ops.library.microsoft.quantized import bit_fields
 from strida.ops.registry import operator
 
 _NONLINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)

@@ -11,7 +11,7 @@ from strida.ir.tensor import Tensor, apply, as_tensor
 from strida.ops import narrow
 from strida.ops.integer import integer_conv, integer_matmul
 from strida.ops.library.casting import element_type
-from strida.ops.library.convolution import WINDOW_ATTRIBUTES, per_channel, slide
+from strida.ops.library.layers.convolution import WINDOW_ATTRIBUTES, per_channel, slide
 from strida.ops.registry import MICROSOFT, operator
 
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from strida.errors import ModelError
 from strida.ir import guards
 from strida.ir.tensor import Tensor, apply, constant
-from strida.ops.library.convolution import per_channel
 from strida.ops.library.elementwise import softplus
+from strida.ops.library.layers.convolution import per_channel
 from strida.ops.library.movement import slice_
 from strida.ops.registry import operator
 

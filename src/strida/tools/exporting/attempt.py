@@ -15,7 +15,7 @@ from strida.executable.interpreter import interpreter
 from strida.executable.threads import clock
 from strida.ir.dtypes import ALIGNMENT
 from strida.ir.lowered import Pattern
-from strida.runtime.plan import SEED
+from strida.runtime.plan import SEED_INPUT
 from strida.tools.exporting import threads
 from strida.tools.exporting.linking import table
 from strida.tools.exporting.package import Package, Status
@@ -121,7 +121,7 @@ class Attempt:
         """As `Conditions.parameters` gives them."""
         count = len(pattern.elements or ())
         if (tensor := self.inputs.get(pattern.name)) is None:
-            yield from self.package.example[pattern.name].shape if pattern.name != SEED else ()
+            yield from self.package.example[pattern.name].shape if pattern.name != SEED_INPUT else ()
         else:
             fail_if((tensor + Field.RANK).load().ne(len(pattern.shape)), Status.ERROR_SIZES)
             yield from (shape := [(tensor + Field.SHAPE + axis).load() for axis in range(len(pattern.shape))])
@@ -137,7 +137,7 @@ class Attempt:
     def address(self, name: str) -> Value:
         if name in self.inputs:
             return (self.inputs[name] + Field.DATA).load()
-        if name != SEED:
+        if name != SEED_INPUT:
             return self.state + self.package.state.offsets[name]
         seed = self.k.array(I64, 1)
         seed.store(clock(self.k))

@@ -12,7 +12,7 @@ from strida.codegen.cpu.target import Target
 from strida.errors import InputError, UnsupportedError
 from strida.ir.dtypes import ALIGNMENT, Array
 from strida.runtime.model import Model, session_of
-from strida.runtime.plan import SEED
+from strida.runtime.plan import SEED_INPUT
 from strida.tools.exporting.examples import Example
 from strida.tools.exporting.planning import NativePlan, WholePlanner
 
@@ -50,7 +50,7 @@ class Package:
         self.plans: list[NativePlan] = []
         executor, folded = session_of(model).compiled.executor, dict[str, Array]()
         for example in examples:
-            values = example.arrays | {SEED: np.array(0)}
+            values = example.arrays | {SEED_INPUT: np.array(0)}
             if all(plan.conditions.match(values) is None for plan in self.plans):
                 self.plans.append(WholePlanner(executor, example, values).native_plan(target, capacity, folded))
         self._check_types(examples)

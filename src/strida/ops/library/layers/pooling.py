@@ -11,8 +11,8 @@ from strida.ir.graph import Node
 from strida.ir.primitives import Window
 from strida.ir.sizes import Shape, Size, product
 from strida.ir.tensor import Operand, Tensor, apply, as_tensor
-from strida.ops.library.convolution import WINDOW_ATTRIBUTES, Slide, slide, tap_positions
 from strida.ops.library.indexing import checked_from_front
+from strida.ops.library.layers.convolution import WINDOW_ATTRIBUTES, Slide, slide, tap_positions
 from strida.ops.library.shapes import along, known_shape
 from strida.ops.registry import operator
 

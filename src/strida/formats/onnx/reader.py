@@ -13,10 +13,10 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from strida.errors import LimitError, ModelError, UnsupportedError
-from strida.formats import onnx_quantization
 from strida.formats.files import ModelFile
 from strida.formats.memory import check_fits_in_memory
-from strida.formats.onnx_schema import AttributeProto, ModelProto, TensorProto
+from strida.formats.onnx import quantization as onnx_quantization
+from strida.formats.onnx.schema import AttributeProto, ModelProto, TensorProto
 from strida.ir.dtypes import STRING, Array, is_narrow, of_onnx
 from strida.ir.graph import Graph, Node, TensorInfo
 from strida.limits import MAX_NESTING
@@ -63,7 +63,7 @@ def read(file: ModelFile) -> Graph:
     if not all(0 <= entry.version < 2**31 for entry in model.opset_import):
         raise ModelError(f"{file.name} is damaged: it names an opset that cannot exist")
     if model.functions:
-        from strida.formats.onnx_functions import inlined
+        from strida.formats.onnx.functions import inlined
 
         model = inlined(model)
     graph = Reader(file, opsets_of(model)).graph(model.graph)

@@ -10,12 +10,12 @@ from strida.ir.dtypes import FLOAT32, INT32
 from strida.ir.graph import Node
 from strida.ir.sizes import product
 from strida.ir.tensor import Tensor, apply
-from strida.ops.library.attention import rows_at
-from strida.ops.library.convolution import WINDOW_ATTRIBUTES, conv
 from strida.ops.library.elementwise import gelu, softplus, swish
+from strida.ops.library.layers.attention import rows_at
+from strida.ops.library.layers.convolution import WINDOW_ATTRIBUTES, conv
+from strida.ops.library.layers.normalization import layer_normalization, rms_factor, rms_normalization
 from strida.ops.library.linear import gemm
-from strida.ops.library.microsoft_diffusion import halves
-from strida.ops.library.normalization import layer_normalization, rms_factor, rms_normalization
+from strida.ops.library.microsoft.diffusion import halves
 from strida.ops.registry import MICROSOFT, lowering_of, operator
 
 # Each activation's attributes, in the order in which a fused operator lists them.

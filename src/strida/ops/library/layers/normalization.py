@@ -11,8 +11,8 @@ from strida.ir.graph import Node
 from strida.ir.sizes import Size
 from strida.ir.tensor import Operand, Tensor, apply, as_tensor
 from strida.ops.known import known_bool
-from strida.ops.library.convolution import per_channel
-from strida.ops.library.pooling import p_norm
+from strida.ops.library.layers.convolution import per_channel
+from strida.ops.library.layers.pooling import p_norm
 from strida.ops.library.random import uniform
 from strida.ops.registry import operator
 

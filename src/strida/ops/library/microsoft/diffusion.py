@@ -6,9 +6,9 @@ from strida.errors import ModelError
 from strida.ir import guards
 from strida.ir.graph import Node
 from strida.ir.tensor import Tensor
-from strida.ops.library.convolution import WINDOW_ATTRIBUTES, conv, per_channel
 from strida.ops.library.elementwise import gelu, swish
-from strida.ops.library.normalization import group_normalization
+from strida.ops.library.layers.convolution import WINDOW_ATTRIBUTES, conv, per_channel
+from strida.ops.library.layers.normalization import group_normalization
 from strida.ops.library.shapes import along
 from strida.ops.registry import MICROSOFT, operator
 

@@ -11,7 +11,7 @@ from onnx import defs, helper, version_converter
 
 from strida.errors import UnsupportedError
 from strida.formats.files import ModelFile
-from strida.formats.onnx_reader import Reader
+from strida.formats.onnx.reader import Reader
 from strida.ir.graph import OPSET, Graph, Node
 from strida.ir.graph_builder import Names
 

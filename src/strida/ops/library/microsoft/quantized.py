@@ -12,11 +12,11 @@ from strida.ir.dtypes import FLOAT32, INT64, UINT8, is_float
 from strida.ir.graph import Node
 from strida.ir.sizes import Size, ceil_div
 from strida.ir.tensor import Tensor, apply, as_tensor, constant
-from strida.ops.library.convolution import WINDOW_ATTRIBUTES
 from strida.ops.library.elementwise import leaky_relu
 from strida.ops.library.indexing import checked_from_front
-from strida.ops.library.microsoft_fused import embed_layer_normalization
-from strida.ops.library.pooling import average_pool, global_average_pool, max_pool
+from strida.ops.library.layers.convolution import WINDOW_ATTRIBUTES
+from strida.ops.library.layers.pooling import average_pool, global_average_pool, max_pool
+from strida.ops.library.microsoft.fused import embed_layer_normalization
 from strida.ops.library.quantization import (
     dequantize,
     dynamic_quantize,

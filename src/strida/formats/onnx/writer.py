@@ -14,9 +14,9 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from strida.errors import InputError, LimitError
-from strida.formats import onnx_quantization
-from strida.formats.onnx_opsets import Upgrader
-from strida.formats.onnx_reader import STATE_KEY
+from strida.formats.onnx import quantization as onnx_quantization
+from strida.formats.onnx.opsets import Upgrader
+from strida.formats.onnx.reader import STATE_KEY
 from strida.ir.dtypes import BOOL, INT64, STRING, Array
 from strida.ir.graph import OWN_DOMAIN, Graph, Node, TensorInfo
 from strida.ir.graph_builder import Names

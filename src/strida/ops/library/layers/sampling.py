@@ -14,9 +14,9 @@ from strida.ir.graph import Node
 from strida.ir.sizes import Size, product
 from strida.ir.tensor import Tensor, apply
 from strida.ops.known import known_ints, measure
-from strida.ops.library.convolution import WINDOW_ATTRIBUTES, per_channel, slide, tap_positions
 from strida.ops.library.indexing import checked_from_front
-from strida.ops.library.resize import cubic_weight, index_within
+from strida.ops.library.layers.convolution import WINDOW_ATTRIBUTES, per_channel, slide, tap_positions
+from strida.ops.library.layers.resize import cubic_weight, index_within
 from strida.ops.library.shapes import along, known_shape
 from strida.ops.registry import MICROSOFT, operator
 

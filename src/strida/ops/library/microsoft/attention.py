@@ -11,10 +11,10 @@ from strida.ir.graph import Node
 from strida.ir.sizes import Size, total
 from strida.ir.tensor import Tensor, apply, as_tensor
 from strida.ops.known import known_size
-from strida.ops.library.attention import attend, extended, join_heads, per_batch, rotate, rows_at, split_heads
 from strida.ops.library.indexing import checked_from_front
-from strida.ops.library.microsoft_quantized import matmul_integer_to_float
-from strida.ops.library.normalization import rms_normalization
+from strida.ops.library.layers.attention import attend, extended, join_heads, per_batch, rotate, rows_at, split_heads
+from strida.ops.library.layers.normalization import rms_normalization
+from strida.ops.library.microsoft.quantized import matmul_integer_to_float
 from strida.ops.registry import MICROSOFT, operator
 
 _PADDING_PENALTY = -10000.0

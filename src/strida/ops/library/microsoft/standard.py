@@ -13,16 +13,16 @@ from strida.ir.tensor import Tensor, as_tensor, constant
 from strida.ops import functions
 from strida.ops.context import current
 from strida.ops.known import known_ints
-from strida.ops.library.convolution import WINDOW_ATTRIBUTES, conv_transpose
 from strida.ops.library.indexing import gather_nd, trilu
+from strida.ops.library.layers.convolution import WINDOW_ATTRIBUTES, conv_transpose
+from strida.ops.library.layers.sampling import grid_sample
 from strida.ops.library.movement import pad
 from strida.ops.library.quantization import qlinear_conv, zero_point
-from strida.ops.library.sampling import grid_sample
-from strida.ops.library.selection import unique
+from strida.ops.library.selection import unique, unique_on_host
 from strida.ops.library.shapes import range_, unsqueeze
 from strida.ops.library.signal import dft
 from strida.ops.lowering import lower_node
-from strida.ops.registry import MICROSOFT, operator
+from strida.ops.registry import MICROSOFT, host_operator, operator
 
 _ADOPTING_OPSET = 29
 _SHARED_ATTRIBUTES = ("activation", "chunk_size", "dilation", "kv_num_heads", "q_num_heads", "scale", "update_rule")
@@ -69,8 +69,14 @@ def range_by_one(start: Tensor, limit: Tensor, delta: Tensor | None = None) -> T
 
 
 @operator("Unique", domain=MICROSOFT)
-def unique_in_order(x: Array) -> tuple[Array, Array, Array]:
+def unique_in_order(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     values, _, inverse, counts = unique(x, sorted=0)
+    return values, inverse, counts
+
+
+@host_operator("Unique", domain=MICROSOFT)
+def unique_in_order_on_host(x: Array) -> tuple[Array, Array, Array]:
+    values, _, inverse, counts = unique_on_host(x, sorted=0)
     return values, inverse, counts
 
 
