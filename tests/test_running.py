@@ -26,9 +26,10 @@ def counter(on_host=False, **options):
     step, runs = E.input("step", (), "int64"), E.parameter(np.array(0), name="runs")
 
     def body(total, items):
-        return total + step, E.concat([items, total[None]])[-3:] if on_host else items
+        # How many axes a squeeze leaves must be known before the run.
+        return total + step, items[: total % 2 + 1].squeeze().sum()[None] if on_host else items
 
-    total, items = E.while_loop(lambda total, _: total < 5, body, (0, E.zeros(1, "int64")))
+    total, items = E.while_loop(lambda total, _: total < 5, body, (0, E.zeros(2, "int64")))
     return strida.build({"total": total, "items": items}, updates={runs: runs + 1}, **options)
 
 

@@ -16,8 +16,13 @@ _TOLERANCES = {"fp32": 2e-5, "fp16": 2**-9, "bf16": 2**-6}
 H100 = Target("cuda", 132, 99 << 10, 10**12, capability=90)
 
 
+def program_of(model):
+    (program,) = session_of(model).compiled.programs()
+    return program
+
+
 def steps(model):
-    return [step for program in model._compiled.programs() for step in program.steps]
+    return [step for program in session_of(model).compiled.programs() for step in program.steps]
 
 
 def kinds(model):

@@ -164,9 +164,8 @@ def test_many_threads_get_the_single_threaded_answers(gpu):
 
 
 def test_a_long_run_without_a_loop_can_be_stopped(gpu):
-    model = agree(gpu, LAYERS, {"x": random(9, 16)})
     with mock.patch.object(gpu, "target", replace(gpu.target, work_between_polls=1)):
-        model(random(10, 16))
+        model = agree(gpu, LAYERS, {"x": random(10, 16)})
     with pytest.raises(strida.Stopped):
         model.run({"x": random(10, 16)}, timeout=0)
 

@@ -8,7 +8,8 @@ import pytest
 import strida
 from strida.codegen.gpu.templates import tiling
 from strida.ir.sizes import evaluate
-from tests.gpu.support import H100, agree, kernels_for, kinds
+from strida.tools import profile
+from tests.gpu.support import H100, agree, kernels_for, kinds, program_of
 from tests.kernel import test_masks as masks
 from tests.support import assert_same, parse, random, single
 
@@ -64,13 +65,13 @@ def test_every_tile_with_and_without_a_split(gpu, precision):
 @pytest.mark.parametrize("half", [None, "float16"])
 def test_an_open_product_has_larger_tiles_for_more_rows(half):
     data = parse("g (float[1, s, 384] x) => (float[] y) { y = MatMul(x, w) }", w=random(384, 1152))
-    (product,) = (group.anchor for _, group in kernels_for(H100, data, {"x": random(1, 9, 384)}, half) if group.anchor)
-    forms = product.alternatives()
-    assert 1 <= len(forms) <= 2
-    assert all((form.shape, form.operands) == (product.shape, product.operands) for _, form in forms)
-    tiles = [next((form for size, form in forms if evaluate(size, {"s": s}) >= 0), product).tile for s in (4, 128, 999)]
-    areas = [tile.rows * tile.columns for tile in tiles]
-    assert areas == sorted(areas) and areas[0] < areas[-1] and tiles[1] == product.tile
+    groups = [group for _, group in kernels_for(H100, data, {"x": random(1, 9, 384)}, half) if group.anchor]
+    assert 2 <= len(groups) <= 3
+    areas = []
+    for s in (4, 128, 999):
+        (chosen,) = (group for group in groups if all(evaluate(size, {"s": s}) >= 0 for size in group.conditions))
+        areas.append(chosen.anchor.tile.rows * chosen.anchor.tile.columns)
+    assert areas == sorted(areas) and areas[0] < areas[-1]
 
 
 @pytest.mark.parametrize(
@@ -108,9 +109,9 @@ def test_fp16_halves_the_weights_and_what_lies_between_layers(gpu):
         b=random(512, 16),
     )
     models = [agree(gpu, data, {"x": random(256, 16)}, precision=precision) for precision in PRECISIONS]
-    wide, narrow = ([block.size for block in next(m._compiled.programs()).constants.values()] for m in models)
+    wide, narrow = ([block.size for block in program_of(m).constants.values()] for m in models)
     assert sum(narrow) * 2 == sum(wide)
-    wide, narrow = (next(m._compiled.programs()).sizes[0] for m in models)
+    wide, narrow = (m.last_run.memory_bytes - 256 * 16 * 4 for m in models)  # without the output
     assert narrow * 2 == wide == 256 * 512 * 4
 
 
@@ -150,7 +151,9 @@ def test_queries_keys_and_values_are_projected_together(gpu):
         bias=random(32),
         **{name: random(32, 32, seed=seed) / 8 for seed, name in enumerate(["wq", "wk", "wv"])},
     )
-    assert kinds(agree(gpu, data, {"x": random(2, 19, 32)})) == ["matmul", "attention"]
+    model = agree(gpu, data, {"x": random(2, 19, 32)})
+    ran = profile(model, {"x": random(2, 19, 32)}, runs=1).steps
+    assert [step.kernel.rsplit("_", 1)[0] for step in ran] == ["matmul", "attention"]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 
 import strida
 from strida.codegen.cpu.target import native_target
+from strida.tools import profile
 from tests.support import assert_same, onnxruntime_answers, parse, random, single
 
 
@@ -200,7 +201,8 @@ def test_an_inverted_residual_runs_in_strips(height):
         project=random(16, 96, 1, 1),
     )
     model = agree(data, *({"x": random(1, 16, size, 96)} for size in ([96, 101, 3] if height == "h" else [96])))
-    assert kinds(model).count("depthwise") > 2
+    traced = profile(model, {"x": random(1, 16, 96, 96)}, runs=1).steps
+    assert sum(step.calls for step in traced if step.kernel.startswith("depthwise")) > 2
 
 
 def test_a_quantised_convolution_runs_on_integers_within_one_step():

@@ -32,7 +32,7 @@ def draw(family, seed):
         axes[1] = [s.pick(16, 19, 32)] * CALLS
     for axis in range(rank):
         if s.chance(0.3) and (plain or axis != 1):
-            axes[axis] = [s.pick(2, 3, s.pick(*sizes[1:])), *(s.pick(*later) for _ in range(CALLS - 1))]
+            axes[axis] = [s.pick(2, 3, s.pick(*later)), *(s.pick(*later) for _ in range(CALLS - 1))]
     if large:
         axes[:2] = [s.pick(1, 1, 2)] * CALLS, [s.pick(32, 35, 64)] * CALLS
     dtype = s.pick(*arithmetic.DTYPES) if plain else np.float32

@@ -8,7 +8,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as onnxruntime_errors
 
 from tests.support import onnxruntime_answers
 
-CALLS = 4
+CALLS = 6
 _LARGEST = 60_000  # elements
 _REFUSALS = (onnxruntime_errors.Fail, onnxruntime_errors.InvalidArgument, onnxruntime_errors.NotImplemented)
 
@@ -55,6 +55,7 @@ class Sketch:
         self.rng, self.outer, self.top = rng, outer, outer.top if outer else self
         self.nodes, self.tensors = [], list(outer.tensors) if outer else []
         self.inputs, self.declared, self.weights, self.known = [], [], [], {}
+        self.accepted = self.refused = 0  # steps
 
     def pick(self, *options):
         return options[self.rng.integers(len(options))]
@@ -148,9 +149,11 @@ class Sketch:
                 nodes, tensors = len(self.nodes), len(self.tensors)
                 try:
                     self.pick(*steps)(self)
+                    self.top.accepted += 1
                     break
                 except Unfit:
                     del self.nodes[nodes:], self.tensors[tensors:]
+                    self.top.refused += 1
 
     def model(self, outputs):
         results = [x.declaration for x in outputs]

@@ -12,10 +12,11 @@ from strida.cli.arrays import InputReader
 from strida.ir.graph import TensorInfo
 from strida.runtime.inputs import describe
 from strida.tools.comparison import Comparison
-from strida.tools.inspection import PlanStep, Summary, plan_of
+from strida.tools.inspection import PlanBreak, PlanStep, Summary, breaks_of, plan_of
 from strida.tools.profiling import Profile
 from strida.tools.units import amount, duration, shape_text
 
+_STAGE_HELP = "Print the model as it is after a stage: graph, lowered, the name of a pass, fused or executable."
 _SHOWN = 60  # characters of each entry of metadata; --json has them all
 
 
@@ -24,6 +25,7 @@ def inspect(
     inputs: options.Inputs = None,
     plan: Annotated[bool, Option("--plan", help="Run it once, and list the fused steps and their devices.")] = False,
     code: Annotated[bool, Option("--source", help="Run it once, and print each kernel's generated code.")] = False,
+    stage: Annotated[list[str] | None, Option(metavar="NAME", help=_STAGE_HELP)] = None,
     shape: options.Shapes = None,
     size: options.Sizes = None,
     device: options.Device = "cpu",
@@ -38,20 +40,28 @@ def inspect(
     if shape and not summary.problem:
         opened = options.load_model(source, shape)
         summary = replace(summary, inputs=opened.inputs, outputs=opened.outputs)
-    if not as_json:
+    if not as_json and not stage:
         _print_summary(summary)
-    steps: list[PlanStep] = []
-    if (plan or code) and not summary.problem:
+    steps, breaks, stages = list[PlanStep](), list[PlanBreak](), dict[str, str]()
+    if (plan or code or stage) and not summary.problem:
         model = options.load_model(source, shape, device, place, threads, precision)
-        steps = plan_of(model, InputReader(model, size, None, None).complete(inputs))
+        arrays = InputReader(model, size, None, None).complete(inputs)
+        if plan or code:
+            steps, breaks = plan_of(model, arrays), breaks_of(model)
+        if stage:
+            from strida.tools.stages import stages_of
+
+            stages = stages_of(model, stage, arrays)
     sources = {step.kernel: step.source for step in steps if step.source}
     if as_json:
         listed = [{key: value for key, value in vars(step).items() if key != "source"} for step in steps]
-        extras = ({"plan": listed} if plan else {}) | ({"source": sources} if code else {})
-        terminal.print_json(vars(summary) | extras)
+        extras = ({"plan": listed, "breaks": breaks} if plan else {}) | ({"source": sources} if code else {})
+        terminal.print_json(vars(summary) | extras | ({"stages": stages} if stage else {}))
     else:
-        if plan and steps:
-            _print_plan(steps)
+        if plan:
+            _print_plan(steps, breaks)
+        for name, text in stages.items():
+            terminal.say(f"== {name}", *text.split("\n"), "")
         for text in sources.values() if code else ():
             terminal.say("", *text.split("\n"))
     if summary.problem:
@@ -59,10 +69,13 @@ def inspect(
         raise Exit(1)
 
 
-def _print_plan(steps: list[PlanStep]) -> None:
+def _print_plan(steps: list[PlanStep], breaks: list[PlanBreak]) -> None:
     rows = ((step.plan, step.device, step.kernel, shape_text(step.shape), ", ".join(step.nodes)) for step in steps)
     terminal.say()
-    terminal.table([">Plan", "Device", "Kernel", "Shape", "Nodes"], rows)
+    if steps:
+        terminal.table([">Plan", "Device", "Kernel", "Shape", "Nodes"], rows)
+    for each in breaks:
+        terminal.say(f"{each.node} {'runs on the host' if each.on_host else 'begins a new plan'}: {each.why}")
 
 
 def _print_summary(summary: Summary) -> None:

@@ -12,7 +12,7 @@ from strida.errors import ModelError, UnsupportedError
 from strida.ir import flow, guards
 from strida.ir.dtypes import FLOAT32, STRING
 from strida.ir.graph import Graph, Node, TensorInfo
-from strida.ir.guards import NeedsValue
+from strida.ir.guards import NeedsValue, static
 from strida.ir.sizes import varies_in_run
 from strida.ir.tensor import Tensor, constant, placed
 from strida.ops import functions
@@ -149,7 +149,12 @@ def lower_node(
         with blaming(node, infos), placed(origin=caller or node.label):
             if lowering:
                 return lowering(node, inputs)
-            return inline(functions.expand(node, infos()), [x for x in inputs if x is not None])
+            try:
+                body = functions.expand(node, infos())
+            except UnsupportedError:  # some of ONNX's definitions need sizes as numbers
+                fixed = [None if x is None else TensorInfo("", x.dtype, tuple(map(static, x.shape))) for x in inputs]
+                body = functions.expand(node, fixed)
+            return inline(body, [x for x in inputs if x is not None])
     finally:
         context.inline = around
 

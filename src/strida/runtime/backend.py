@@ -60,6 +60,7 @@ class NativeBackend:
     """It holds the model's packed weights and working memory."""
 
     is_cautious = False
+    listener: Listener | None = None  # hears of every stage of compiling
 
     def __init__(self, cpu: Cpu, gpus: Mapping[Gpu, Binaries | None], home: str, precision: str) -> None:
         self.cpu, self.binaries, self.precision = cpu, gpus, precision
@@ -69,7 +70,6 @@ class NativeBackend:
         self.home = self.names.index(home)
         self.workspaces = Workspaces(self.devices)
         self.weights: weakref.WeakValueDictionary[tuple[int, str], Allocation] = weakref.WeakValueDictionary()
-        self.listener: Listener | None = None  # hears of every stage of compiling
 
     @property
     def identity(self) -> object:

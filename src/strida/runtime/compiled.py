@@ -102,12 +102,11 @@ class Compiled:
 
     def _executor(self, cautious: bool = False, traced: bool = False) -> Executor:
         from strida.runtime.executor import Executor, Settings
-        from strida.runtime.flow import Tracer
 
         nodes = [node for part in self.graph.walk() for node in part.nodes] if self.placement else []
         pins = {n.label: pin for n in nodes if (pin := self.placement.get(n.known_as) or self.placement.get(n.op))}
-        store, tracer = (None, Tracer(self.graph)) if traced else (self.store, None)
-        return Executor.of_model(self.graph, Settings(self.backend, store, pins, cautious, tracer))
+        settings = Settings(self.backend, None if traced else self.store, pins, cautious)
+        return Executor.of_model(self.graph, settings, traced)
 
     @lazy
     def executor(self) -> Executor:

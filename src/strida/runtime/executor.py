@@ -37,7 +37,7 @@ class Settings:
     store: Store | None
     pins: Mapping[str, str]  # a device for some nodes, by their labels
     cautious: bool  # its plans expect nothing of measured sizes, and end wherever one is measured
-    tracer: flow.Tracer | None  # all control flow then runs on the host
+    tracer: flow.Tracer | None = None  # all control flow then runs on the host
 
 
 class Executor:
@@ -52,12 +52,13 @@ class Executor:
         self.captures = analysis.graph.captures() if analysis.outer else []
 
     @classmethod
-    def of_model(cls, graph: Graph, settings: Settings) -> Executor:
+    def of_model(cls, graph: Graph, settings: Settings, traced: bool = False) -> Executor:
         """Its results are the model's outputs, then the new state."""
         hints = {info.name: info.shape for info in graph.inputs if info.shape is not None}
         hints |= {name: graph.initializers[name].shape for name in graph.state}
         results = [*graph.outputs, *map(TensorInfo, graph.state.values())]
-        return cls(GraphAnalysis(without_carried_invariants(replace(graph, outputs=results))), hints, settings)
+        graph = without_carried_invariants(replace(graph, outputs=results))
+        return cls(GraphAnalysis(graph), hints, replace(settings, tracer=flow.Tracer(graph)) if traced else settings)
 
     def segment(self, start: int) -> Segment:
         if start not in self.segments:

@@ -43,12 +43,19 @@ class Summary:
 class PlanStep:
     """One kernel. Its shape is in the layout that the compiler chose, with open sizes as formulas."""
 
-    plan: int  # host steps, sizes that depend on data and changes of device divide a model into several plans
+    plan: int  # a PlanBreak divides a model into several plans
     kernel: str
     shape: tuple[int | str, ...]
     nodes: tuple[str, ...]
     source: str
     device: str = "cpu"
+
+
+@dataclass(frozen=True)
+class PlanBreak:
+    node: str
+    on_host: bool  # else it begins the next plan
+    why: str
 
 
 def inspect(source: str | os.PathLike[str] | bytes) -> Summary:
@@ -72,6 +79,13 @@ def plan_of(model: Model, inputs: Mapping[str, Any] | None = None) -> list[PlanS
     model.clone().run(make_inputs(model, inputs))
     programs = session_of(model).compiled.programs()
     return [_plan_step(number, info) for number, program in enumerate(programs) for info in program.steps]
+
+
+def breaks_of(model: Model) -> list[PlanBreak]:
+    """Where the plans that the model has compiled so far end before their graphs do."""
+    plans = session_of(model).compiled.usual_executor.plans()
+    breaks = (PlanBreak(g.nodes[x.end].label, x.then_host, x.why_it_ends) for x, g in plans if x.end < len(g.nodes))
+    return list(dict.fromkeys(breaks))
 
 
 def _plan_step(plan: int, info: StepInfo) -> PlanStep:
