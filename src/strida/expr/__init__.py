@@ -3,7 +3,7 @@
 The public interface is the names in `__all__`. The modules of this package may change between releases.
 """
 
-from strida.expr import arithmetic, assembly, dimensions, indexing, splicing  # noqa: F401 (Expr's methods use them)
+from strida.expr import arithmetic, assembly, dimensions, indexing, splicing, updating  # noqa: F401 (for Expr)
 from strida.expr.arithmetic import matmul, where
 from strida.expr.control import cond, while_loop
 from strida.expr.elementwise import (

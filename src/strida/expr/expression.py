@@ -16,6 +16,7 @@ from strida.ir.graph import Graph
 
 if TYPE_CHECKING:
     from strida.expr.dimensions import Dim, Dims, OpenSize
+    from strida.expr.updating import Indexer
 
 Layout: TypeAlias = Literal["NCHW", "NHWC", "NC4HW4"]
 Operand: TypeAlias = "Expr | ArrayLike"
@@ -101,6 +102,11 @@ class Expr:
 
     def __getitem__(self, key: Any) -> Expr:
         return expr.indexing.select(self, key)
+
+    @property
+    def at(self) -> Indexer:
+        """`x.at[key].set(v)` and `x.at[key].add(v)` give `x` with other values in the elements `x[key]`."""
+        return expr.updating.Indexer(self)
 
     __add__, __radd__ = _binary("+"), _binary("+", reflected=True)
     __sub__, __rsub__ = _binary("-"), _binary("-", reflected=True)

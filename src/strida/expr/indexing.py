@@ -20,32 +20,50 @@ from strida.ir.dtypes import BOOL, INT64, is_integer
 _END = 2**63 - 1  # ONNX clamps the bounds of a slice
 
 
-class _Pick(NamedTuple):
+class Pick(NamedTuple):
     """An integer or an array of them in the key."""
 
     axis: int
     indices: Expr
 
 
+class Key(NamedTuple):
+    """An index, taken apart. Its axes are those of the tensor once the new ones are in it."""
+
+    new_axes: list[int]
+    slices: dict[int, slice]  # those that may leave something out or reorder it
+    picks: list[Pick]
+    adjacent: bool  # no other entry lies between the picks
+
+
 def select(x: Expr, key: Any) -> Expr:
+    new_axes, slices, picks, adjacent = parse(key, x.shape)
+    return _picked(sliced(expand_dims(x, new_axes), slices), picks, adjacent)
+
+
+def parse(key: Any, shape: Sequence[int | OpenSize]) -> Key:
     items = [_as_item(item) for item in (key if isinstance(key, tuple) else (key,))]
-    spare = x.ndim - sum(map(_axes_taken, items))
+    spare = len(shape) - sum(map(_axes_taken, items))
     if spare < 0 or sum(item is Ellipsis for item in items) > 1:
-        raise ModelError(f"the index has too many entries for the shape {list(x.shape)}")
-    slices: dict[int, slice] = {}
-    picks: list[_Pick] = []
-    axis = 0
+        raise ModelError(f"the index has too many entries for the shape {list(shape)}")
+    places = [place for place, item in enumerate(items) if isinstance(item, Expr)]
+    parsed = Key([], {}, [], adjacent=not places or places[-1] - places[0] < len(places))
+    axis, sizes = 0, list(shape)
     for item in items:
         if item is None:
-            x = expand_dims(x, axis)
+            parsed.new_axes.append(axis)
+            sizes.insert(axis, 1)
         elif isinstance(item, slice):
-            slices[axis] = item
+            step = 1 if item.step is None else item.step
+            if not isinstance(step, int | np.integer) or step == 0:
+                raise ModelError(f"the step of a slice is an integer other than 0, not {step!r}")
+            if item.start is not None or item.stop is not None or step != 1:
+                parsed.slices[axis] = slice(item.start, item.stop, int(step))
         elif isinstance(item, Expr):
-            indices = _true_positions(item, x.shape[axis:]) if item.dtype == BOOL else [item]
-            picks += [_Pick(i, _checked(index, x.shape[i])) for i, index in enumerate(indices, axis)]
+            indices = _true_positions(item, sizes[axis:]) if item.dtype == BOOL else [item]
+            parsed.picks.extend(Pick(i, _checked(index, sizes[i])) for i, index in enumerate(indices, axis))
         axis += spare if item is Ellipsis else max(_axes_taken(item), 1)
-    places = [place for place, item in enumerate(items) if isinstance(item, Expr)]
-    return _picked(_sliced(x, slices), picks, adjacent=not places or places[-1] - places[0] < len(places))
+    return parsed
 
 
 def _as_item(item: Any) -> Any:
@@ -79,14 +97,10 @@ def _checked(index: Expr, size: int | OpenSize) -> Expr:
     return as_expr(index, INT64)
 
 
-def _sliced(x: Expr, slices: dict[int, slice]) -> Expr:
+def sliced(x: Expr, slices: dict[int, slice]) -> Expr:
     rows = []
     for axis, part in slices.items():
-        start, stop, step = part.start, part.stop, 1 if part.step is None else part.step
-        if not isinstance(step, int | np.integer) or step == 0:
-            raise ModelError(f"the step of a slice is an integer other than 0, not {step!r}")
-        if start is None and stop is None and step == 1:
-            continue
+        start, stop, step = part.start, part.stop, part.step
         size = x.shape[axis]
         if step < 0 and isinstance(start, int) and isinstance(size, int) and start < -size:
             start = stop = 0  # NumPy gives nothing here, where ONNX would give the first element
@@ -95,13 +109,13 @@ def _sliced(x: Expr, slices: dict[int, slice]) -> Expr:
     return apply("Slice", x, *map(size_vector, zip(*rows, strict=True))) if rows else x
 
 
-def _picked(x: Expr, picks: Sequence[_Pick], adjacent: bool) -> Expr:
+def _picked(x: Expr, picks: Sequence[Pick], adjacent: bool) -> Expr:
     """The axes of the index arrays stand where the arrays did, or in front if other entries lay between them."""
-    arrays: list[_Pick] = []
+    arrays: list[Pick] = []
     for done, (axis, indices) in enumerate(picks):
         axis -= done - len(arrays)
         if indices.ndim:
-            arrays.append(_Pick(axis, indices))
+            arrays.append(Pick(axis, indices))
         else:
             x = apply("Gather", x, indices, axis=axis)
     if not arrays:
@@ -110,7 +124,14 @@ def _picked(x: Expr, picks: Sequence[_Pick], adjacent: bool) -> Expr:
         return apply("Gather", x, arrays[0].indices, axis=arrays[0].axis)
     axes = [pick.axis for pick in arrays]
     x = transpose(x, axes + [axis for axis in range(x.ndim) if axis not in axes])
-    zero = sum(pick.indices * 0 for pick in arrays)  # adding it broadcasts the arrays with each other
-    points = stack([pick.indices + zero for pick in arrays], -1)
+    points = as_points([pick.indices for pick in arrays])
     y, new, before = apply("GatherND", x, points), points.ndim - 1, axes[0] if adjacent else 0
     return transpose(y, [*range(new, new + before), *range(new), *range(new + before, y.ndim)])
+
+
+def as_points(indices: Sequence[Expr]) -> Expr:
+    """The indices of several axes, broadcast with each other and side by side along a last axis."""
+    if len(indices) > 1:
+        zero = sum(index * 0 for index in indices)
+        indices = [index + zero for index in indices]
+    return stack(indices, -1)
