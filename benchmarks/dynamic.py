@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import statistics
 import time
 import timeit
 
 import numpy as np
 from engines import ENGINES, Runner
-from models import decoding_step, path_of, sentences
+from models import decoding_step, noise, path_of, sentences
 
 import strida
 from strida import expr as E
@@ -28,6 +30,34 @@ def new_sizes() -> None:
             f"MiniLM at {batch} x {length}: first {first.seconds * 1e3:.1f} ms, again {again * 1e3:.1f} ms, "
             f"{first.resize}, {first.kernels_compiled} kernels compiled, error {error:.0e}"
         )
+
+
+def first_calls() -> None:
+    """A large call on a model that was warmed by a tiny one, beside a model that has seen only the large one."""
+    os.environ["STRIDA_CACHE_LIMIT"] = "0"  # or the two would share a plan
+    cases = {
+        "minilm.onnx": (sentences(1, 3), sentences(1, 256)),
+        "ppocr_det.onnx": ({"x": noise(1, 3, 32, 32)}, {"x": noise(1, 3, 640, 640)}),
+    }
+    for name, (tiny, large) in cases.items():
+        models = [strida.load(path_of(name), threads=1) for _ in range(2)]
+        for model, first in zip(models, (tiny, large), strict=True):
+            model.run(first)
+        turns = [[timeit.timeit(functools.partial(m.run, large), number=1) for m in models] for _ in range(15)]
+        after, best = map(min, zip(*turns, strict=True))
+        print(f"{name} after a tiny first call: {after * 1e3:.1f} ms, {after / best:.2f}x its best")
+    del os.environ["STRIDA_CACHE_LIMIT"]
+
+
+def prepared() -> None:
+    model, started = strida.load(path_of("minilm.onnx")), time.perf_counter()
+    model.prepare(batch_size=range(1, 33), sequence_length=range(1, 513))
+    seconds, replanned = time.perf_counter() - started, 0
+    sizes = [(1, 1), (1, 512), (32, 1), (2, 2), *np.random.default_rng(0).integers(1, (9, 200), (20, 2)), (32, 64)]
+    for batch, length in sizes:
+        model.run(sentences(batch, length))
+        replanned += model.last_run.resize == "replanned"
+    print(f"MiniLM prepared in {seconds:.1f} s; {replanned} of {len(sizes)} calls in range then needed a plan")
 
 
 def generate(run: Runner, tokens: int = 128) -> float:
@@ -79,4 +109,6 @@ def small_calls() -> None:
 if __name__ == "__main__":
     small_calls()
     new_sizes()
+    first_calls()
+    prepared()
     decoding()

@@ -132,7 +132,7 @@ def test_every_plan_of_a_model_with_data_dependent_sizes_is_kept():
     x = np.float32([0, 3, 0, 1, 2])
     strida.load(data)(x)
     model = strida.load(data)
-    model._compiled.backend.compile = None
+    session_of(model).compiled.backend.compile = None
     assert model(x).tolist() == [[1, 3, 4]]
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import strida
 from strida import expr as E
+from strida.runtime.model import session_of
 from tests.support import DEVICES, assert_same, check, parse, random, single
 
 NESTED = parse("""
@@ -119,4 +120,4 @@ def test_a_weight_that_a_loop_only_hands_on_is_still_a_constant(inner, trips):
     y, same = model(x)
     assert_same(y, x @ np.linalg.matrix_power(w, trips))
     assert_same(same, w)
-    assert any(step.kernel.startswith("gemm") for p in model._compiled.programs() for step in p.steps)
+    assert any(step.kernel.startswith("gemm") for p in session_of(model).compiled.programs() for step in p.steps)

@@ -9,6 +9,7 @@ import pytest
 import strida
 from strida import expr as E
 from strida.reference import Evaluator
+from strida.runtime.model import session_of
 from tests.support import assert_same, check, onnxruntime_answers, parse, random
 
 
@@ -16,7 +17,7 @@ def compiled(y, **feeds):
     """The model, once it has given the right answer, and its steps."""
     model = strida.build({"y": y}, threads=1)
     assert_same(model(**feeds), onnxruntime_answers(model.to_bytes(), feeds)[0], 1e-3, 1e-4)
-    (program,) = model._compiled.programs()
+    (program,) = session_of(model).compiled.programs()
     return model, program.steps
 
 

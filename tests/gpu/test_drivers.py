@@ -13,6 +13,7 @@ import pytest
 import strida
 from strida import expr as E
 from strida.devices.gpu import TooManyThreads
+from strida.runtime.model import session_of
 from tests.gpu.support import agree, kinds, steps
 from tests.support import assert_same, parse, random, single
 
@@ -119,7 +120,7 @@ def test_a_cached_binary_that_the_driver_refuses_is_replaced(gpu):
     only(gpu, "opencl")
     binaries = mock.Mock(**{"get.return_value": b"from another driver" * 9})
     model, x = scaling(gpu, 4.75), random(9)
-    model._compiled.backend.binaries[gpu] = binaries
+    session_of(model).compiled.backend.binaries[gpu] = binaries
     assert_same(model(x), 4.75 * x)
     assert binaries.put.called
 

@@ -8,6 +8,7 @@ import pytest
 import strida
 from strida.codegen.gpu.templates import tiling
 from strida.ir.sizes import evaluate
+from strida.runtime.model import session_of
 from strida.tools import profile
 from tests.gpu.support import H100, agree, kernels_for, kinds, program_of
 from tests.kernel import test_masks as masks
@@ -212,7 +213,7 @@ def test_quantised_weights_stay_compressed(gpu, rows):
         codes=codes,
         s=random(8, 192),
     )
-    (program,) = agree(gpu, data, {"x": random(rows, 256)})._compiled.programs()
+    (program,) = session_of(agree(gpu, data, {"x": random(rows, 256)})).compiled.programs()
     assert sum(block.size for block in program.constants.values()) < 1.3 * codes.size
 
 

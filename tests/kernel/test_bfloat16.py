@@ -16,6 +16,7 @@ from strida.codegen.kernel.ir import F32, I64, U8, U16, U32, Builder
 from strida.codegen.kernel.llvm import emit
 from strida.devices import cpu as backend
 from strida.ir.dtypes import named
+from strida.runtime.model import session_of
 from tests.support import assert_same, onnxruntime_answers, parse, random, single
 
 
@@ -79,7 +80,9 @@ def agree(data, *calls, tolerance=2e-5):
     for feeds in calls:
         for got, want in zip(model.run(feeds).values(), onnxruntime_answers(data, feeds), strict=True):
             assert_same(got, want, 0, tolerance * np.abs(want).max())
-    return {step.kernel.rsplit("_", 1)[0] for program in model._compiled.programs() for step in program.steps}
+    return {
+        step.kernel.rsplit("_", 1)[0] for program in session_of(model).compiled.programs() for step in program.steps
+    }
 
 
 @pytest.mark.parametrize(

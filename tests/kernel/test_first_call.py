@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import strida
+from strida.runtime.model import session_of
 from tests.gpu.support import H100, kernels_for
 from tests.support import assert_same, onnxruntime_answers, parse, random
 
@@ -47,7 +48,7 @@ def feeds_of(shapes):
 
 
 def kernels(model):
-    return [step.kernel for program in model._compiled.programs() for step in program.steps]
+    return [step.kernel for program in session_of(model).compiled.programs() for step in program.steps]
 
 
 @pytest.mark.parametrize(("data", "tiny", "large"), CASES.values(), ids=CASES)

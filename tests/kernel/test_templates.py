@@ -6,12 +6,13 @@ import pytest
 
 import strida
 from strida.codegen.cpu.target import native_target
+from strida.runtime.model import session_of
 from strida.tools import profile
 from tests.support import assert_same, onnxruntime_answers, parse, random, single
 
 
 def kinds(model):
-    steps = (step for program in model._compiled.programs() for step in program.steps)
+    steps = (step for program in session_of(model).compiled.programs() for step in program.steps)
     return [step.kernel.rsplit("_", 1)[0] for step in steps]
 
 
@@ -225,7 +226,7 @@ def test_a_quantised_convolution_runs_on_integers_within_one_step():
     feeds, model = {"x": rng.integers(-128, 128, (1, 19, 9, 9), np.int8)}, strida.load(data)
     (want,) = onnxruntime_answers(data, feeds)
     assert np.abs(model(**feeds).astype(int) - want).max() <= 1
-    (program,) = model._compiled.programs()
+    (program,) = session_of(model).compiled.programs()
     assert sum(block.size for block in program.constants.values()) < 4 * 21 * 19 * 9 * 1.3  # padded, yet below floats
 
 
@@ -272,7 +273,7 @@ def test_a_quantised_activation_is_looked_up_in_a_table(dtype, columns, outputs)
     model = strida.load(data)
     assert_same(model.run({"x": x})["y"], want.astype(dtype))
     if outputs == "y" and "avx2" in native_target().features:
-        (program,) = model._compiled.programs()
+        (program,) = session_of(model).compiled.programs()
         assert not any("float" in step.source for step in program.steps)
 
 
@@ -326,7 +327,7 @@ def test_codes_of_every_width(dtype, span, depth, block, bytes_each, minima):
     for x in random(9, depth) + 3, random(1, depth) + 3:
         want = x @ weights.reshape(depth, 190)
         assert_same(model(x), want.astype(np.float32), 0, 3e-6 * np.abs(want).max())
-    for program in model._compiled.programs():
+    for program in session_of(model).compiled.programs():
         stored = sum(block.size for block in program.constants.values())
         assert stored < 1.1 * (bytes_each * codes.size + 9 * scales.size)
 
@@ -342,5 +343,5 @@ def test_quantised_weights_stay_compressed(block):
         scales=random(8, 190) if block else random(190),
     )
     model = agree(data, {"x": random(9, 256)}, {"x": random(1, 256)})
-    for program in model._compiled.programs():
+    for program in session_of(model).compiled.programs():
         assert sum(stored.size for stored in program.constants.values()) < 1.3 * codes.size
