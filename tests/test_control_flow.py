@@ -44,6 +44,33 @@ def test_a_loop_that_stops_early_stacks_only_the_trips_it_made():
     check(parse(text), *trips(2, 100, 1, x=np.array(1, np.float32)))
 
 
+@pytest.mark.parametrize(("limit", "host_steps"), [(0, 1), (1, 0), (5, 0)])
+def test_a_carried_value_may_start_as_a_stand_in_of_another_rank(limit, host_steps):
+    text = """g (float[3] x) => (y, last) <bool yes = {1}, float nothing = {0}> {
+        y, last = Loop (n, yes, x, nothing) <body = b (int64 i, bool go, float[3] v, unread) => (on, u, latest) {
+            on = Identity(go)  step = Cast<to = 1>(i)  u = Add(v, step)  latest = Mul(v, x) }> }"""
+    assert check(parse(text, n=limit), {"x": random(3)}).last_run.host_steps == host_steps
+
+
+def test_a_flag_may_be_a_scalar_or_a_vector_where_that_cannot_show():
+    text = """g (int64 n, float x) => (y) <bool yes = {1}, bool start = {0}, bool[1] no = {0}, float most = {9}> {
+        y, unread = Loop (n, yes, x, start) <body = b (int64 i, bool go, float v, flag) => (on, u, next) {
+            u = Add(v, v)  small = Less(u, most)
+            done = If (small) <then_branch = p () => (a) { a = Or(flag, no) },
+                               else_branch = q () => (c) { c = Identity(yes) }>
+            still = Not(done)  on = Or(still, no)  next = Or(done, no) }> }"""
+    model = check(parse(text), *trips(2, 0, 1, 9, x=np.array(1, np.float32)))
+    assert model.last_run.host_steps == 0
+
+
+def test_branches_that_differ_in_rank_keep_it_where_it_shows():
+    text = """g (float x) => (y) <float zero = {0}, float[1] one = {1}> {
+        negative = Less(x, zero)
+        r = If (negative) <then_branch = p () => (a) { a = Add(x, one) }, else_branch = q () => (c) { c = Neg(x) }>
+        y = Mul(r, x) }"""
+    check(parse(text), *({"x": np.array(x, np.float32)} for x in (-2, 3)))
+
+
 def test_scan_along_any_axis_in_either_direction():
     text = """g (float[2] start, float[2,n] x) => (float[] y, float[] all) {
         y, all = Scan (start, x) <num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1],

@@ -22,6 +22,10 @@ class ShapesChange(Exception):
     """The shapes depend on the path taken in a way that a plan cannot hold, so the host has to follow it."""
 
 
+class RankChanges(ShapesChange):
+    """Even a value's type or number of axes does."""
+
+
 class Trip(NamedTuple):
     """What one pass through a loop's body gives."""
 
@@ -176,7 +180,7 @@ def _symbols_set_by(root: Buffer) -> tuple[Sym, ...]:
 
 def _differing_axes(a: Tensor, b: Tensor) -> list[int]:
     if a.dtype != b.dtype or a.rank != b.rank:
-        raise ShapesChange("a value's type or number of axes depends on the path taken")
+        raise RankChanges("a value's type or number of axes depends on the path taken")
 
     def same(x: Size, y: Size) -> bool:
         return x == y or (not varies_in_run(x) and not varies_in_run(y) and hint(x) == hint(y) and guards.equal(x, y))

@@ -31,6 +31,7 @@ class Context:
     draws: int = 0  # how many random tensors the plan has so far, which gives each a stream of its own
     # Set for each node:
     inline: Callable[[Graph, Sequence[Tensor]], list[Tensor]] = field(init=False)  # lowers one of its subgraphs
+    graphs: Sequence[Graph] = ()  # its own, then those around it
     first: bool = False  # no earlier node is in the plan, so ending it would not help
     # The elements of tensors that decide shapes: those known now, and those that the run will load in some scope.
     known: dict[Buffer, Array] = field(default_factory=dict)

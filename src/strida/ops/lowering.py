@@ -27,6 +27,7 @@ class GraphAnalysis:
 
     def __init__(self, graph: Graph, outer: GraphAnalysis | None = None, path: str = "") -> None:
         self.graph, self.outer, self.path = graph, outer, path
+        self.graphs: tuple[Graph, ...] = (graph, *(outer.graphs if outer else ()))
         self.defined = graph.defined()
         self.weights = {name: array for name, array in graph.initializers.items() if name not in graph.state}
         self.foldable: dict[str, int] = {}  # the index of the node that makes each, from constants alone
@@ -111,6 +112,7 @@ class Environment:
             caller = self.caller or ("" if label else node.label)
             return Environment(analysis, self.feed, self if label else None, caller).call(arguments)
 
+        current().graphs = self.analysis.graphs
         self.tensors.update(zip(node.outputs, lower_node(node, inputs, inline, self.caller), strict=False))
 
     def call(self, arguments: Sequence[Tensor]) -> list[Tensor]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from strida.errors import ModelError, StridaError, UnsupportedError
 from strida.ir import flow, guards
 from strida.ir.dtypes import INT64
 from strida.ir.graph import OWN_DOMAIN, Graph, Node
 from strida.ir.guards import NeedsValue
+from strida.ir.ranks import ignores_rank
 from strida.ir.sizes import Size, Sym
 from strida.ir.tensor import Tensor, as_tensor, constant
 from strida.ops.context import NeedsHost, current
@@ -44,27 +45,48 @@ def _known_now(condition: Tensor) -> bool | None:
         context.first = first
 
 
+def _settled(values: Sequence[Tensor], is_free: Callable[[int], bool]) -> list[Tensor]:
+    """Makes a vector of each scalar whose rank does not matter, as another path may give one in its place."""
+    return [x.reshape((1,)) if x.rank == 0 and is_free(number) else x for number, x in enumerate(values)]
+
+
 @operator("If")
-def if_(condition: Tensor, *, then_branch: Graph, else_branch: Graph) -> tuple[Tensor, ...]:
-    inline = current().inline
+def if_(condition: Tensor, *, then_branch: Graph, else_branch: Graph, node: Node) -> tuple[Tensor, ...]:
+    inline, graphs = current().inline, current().graphs
+
+    def is_free(number: int) -> bool:
+        return all(ignores_rank(name, graphs) for name in node.outputs[number : number + 1])
+
+    def side(graph: Graph) -> Callable[[], list[Tensor]]:
+        return lambda: _settled(inline(graph, []), is_free)
+
     with _or_on_host():
         # A condition on shapes or flags picks its branch now, which then fuses with what is around it.
         if (taken := _known_now(condition)) is None:
-            return tuple(flow.branch(condition, lambda: inline(then_branch, []), lambda: inline(else_branch, [])))
+            return tuple(flow.branch(condition, side(then_branch), side(else_branch)))
         return tuple(inline(then_branch if taken else else_branch, []))
 
 
 def _looped(
     body: Callable[[Size, list[Tensor]], flow.Trip], initial: Sequence[Tensor], trips: Size | None, going: Tensor | None
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """A tensor list starts empty and gets its shape on the first trip. If that is sure to be made, it is peeled off."""
-    peels = trips is None and any(x.is_empty for x in initial) and (going is None or _known_now(going))
-    if peels:
-        with suppress(flow.ShapesChange):
-            return flow.loop(body, initial, None, going)
-        if not (first := body(0, list(initial))).stacked:
-            return flow.loop(lambda n, values: body(n + 1, values), first.carried, None, first.going, may_grow=True)
-    return flow.loop(body, initial, trips, going, may_grow=True)
+    """Some values get their shapes on the first trip: a tensor list starts empty, and a variable that the body sets may
+    start as a stand-in of another rank. If that trip is sure to be made, it is peeled off.
+    """
+
+    def starts() -> bool:
+        return (trips is None or guards.surely_at_most(1, trips)) and (going is None or bool(_known_now(going)))
+
+    has_list = trips is None and any(x.is_empty for x in initial) and starts()
+    try:
+        return flow.loop(body, initial, trips, going, may_grow=not has_list)
+    except flow.ShapesChange as error:
+        if not (has_list or (isinstance(error, flow.RankChanges) and starts())):
+            raise
+    if (first := body(0, list(initial))).stacked:
+        return flow.loop(body, initial, trips, going, may_grow=True)
+    rest = None if trips is None else trips - 1
+    return flow.loop(lambda n, values: body(n + 1, values), first.carried, rest, first.going, may_grow=True)
 
 
 @operator("While", domain=OWN_DOMAIN)
@@ -80,22 +102,28 @@ def while_(*initial: Tensor, cond: Graph, body: Graph) -> tuple[Tensor, ...]:
 
 
 @operator("Loop")
-def loop(limit: Tensor | None = None, going: Tensor | None = None, *initial: Tensor, body: Graph) -> tuple[Tensor, ...]:
-    inline = current().inline
+def loop(
+    limit: Tensor | None = None, going: Tensor | None = None, *initial: Tensor, body: Graph, node: Node
+) -> tuple[Tensor, ...]:
+    inline, graphs = current().inline, current().graphs
     trips = None if limit is None else guards.larger(known_size(limit), 0)
     stacks = len(body.outputs) > len(initial) + 1
     if stacks and going is not None and (starts := _known_now(going)) is not None:  # the trips may then be known too
         trips, going = trips if starts else 0, None
+
+    def is_free(number: int) -> bool:
+        inside = all(ignores_rank(info.name, [body, *graphs]) for info in body.inputs[2 + number : 3 + number])
+        return inside and all(ignores_rank(name, graphs) for name in node.outputs[number : number + 1])
 
     def trip(counter: Size, carried: list[Tensor]) -> flow.Trip:
         header = [as_tensor(counter, INT64), constant(True)]
         # Some exporters declare the counter and the condition with the shape [1].
         header = [x.reshape((1,)) if info.shape == (1,) else x for x, info in zip(header, body.inputs, strict=False)]
         again, *results = inline(body, header + carried)
-        return flow.Trip(results[: len(carried)], results[len(carried) :], _unless_true(again))
+        return flow.Trip(_settled(results[: len(carried)], is_free), results[len(carried) :], _unless_true(again))
 
     with _or_on_host():
-        carried, stacked = _looped(trip, initial, trips, _unless_true(going))
+        carried, stacked = _looped(trip, _settled(initial, is_free), trips, _unless_true(going))
     return (*carried, *stacked)
 
 
