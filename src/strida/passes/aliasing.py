@@ -100,7 +100,7 @@ def _saving(step: Group, update: Update) -> list[Step]:
     undo = replace(update, operands=(base, offsets, saved), op=None, distinct=True)
     undo.storage = update.storage
     save = Group(None, formula, saved, 0, 0, step.origins, step.device)
-    return [save, Checkpoint(replace(step, anchor=undo))]
+    return [save, Checkpoint(replace(step, anchor=undo, write=Tensor(undo, step.write.region)))]
 
 
 def _drop_idle_swaps(body: list[Step], loop: Loop) -> None:
