@@ -15,6 +15,9 @@ from tests.support import DEVICES, assert_same, parse, random, single
 
 on_every_device = pytest.mark.parametrize("device", DEVICES)
 WEIGHTS = random(64, 64) / 8
+THROUGH_A_SEQUENCE = parse(
+    "g (int64[2] x) => (int64[2] y) { s = SequenceConstruct(x) y = ConcatFromSequence<axis=0>(s) }"
+)
 
 
 def network(**options):
@@ -26,8 +29,7 @@ def counter(on_host=False, **options):
     step, runs = E.input("step", (), "int64"), E.parameter(np.array(0), name="runs")
 
     def body(total, items):
-        # How many axes a squeeze leaves must be known before the run.
-        return total + step, items[: total % 2 + 1].squeeze().sum()[None] if on_host else items
+        return total + step, strida.load(THROUGH_A_SEQUENCE)(items) if on_host else items
 
     total, items = E.while_loop(lambda total, _: total < 5, body, (0, E.zeros(2, "int64")))
     return strida.build({"total": total, "items": items}, updates={runs: runs + 1}, **options)

@@ -112,7 +112,7 @@ def test_fp16_halves_the_weights_and_what_lies_between_layers(gpu):
     models = [agree(gpu, data, {"x": random(256, 16)}, precision=precision) for precision in PRECISIONS]
     wide, narrow = ([block.size for block in program_of(m).constants.values()] for m in models)
     assert sum(narrow) * 2 == sum(wide)
-    wide, narrow = (m.last_run.memory_bytes - 256 * 16 * 4 for m in models)  # without the output
+    wide, narrow = (program_of(m).steps[0].live_bytes for m in models)
     assert narrow * 2 == wide == 256 * 512 * 4
 
 

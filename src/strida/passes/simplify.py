@@ -46,6 +46,9 @@ def simplify(results: Sequence[Tensor]) -> list[Tensor]:
             return None
         if buffer.op in ("add", "mul") and buffer.operands[0].buffer.constant:
             buffer.operands = buffer.operands[::-1]  # later rules look for a constant on the right only
+        if buffer.op == "le" and scalar_of(buffer.operands[0]) == 0 and (inside := made_by(buffer.operands[1], "abs")):
+            # NVIDIA's assembler takes 0 <= |x| for true, even of NaN.
+            return inside[0].eq(inside[0]) if is_float(inside[0].dtype) else None
         x, number = buffer.operands[0], scalar_of(buffer.operands[1])
         if (buffer.op, number) in (("sub", 0), ("mul", 1), ("div", 1)):
             return x

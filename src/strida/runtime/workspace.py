@@ -41,9 +41,8 @@ class Workspace:
     def __init__(self, owner: Workspaces) -> None:
         self.devices = owner.devices
         self.blocks: dict[int, Allocation] = {}  # by slot
-        self.staging: dict[
-            tuple[object, int], Allocation
-        ] = {}  # for what passes through the host, by purpose and device
+        # For what passes through the host, by purpose and device.
+        self.staging: dict[tuple[object, int], Allocation] = {}
         self.clear_reports: set[int] = set()  # the GPUs whose report of a bad index is known to be empty
         self.commands = np.empty(COMMAND_WORDS if len(self.devices) > 1 else 0, np.int64)
         self.commands_address: int = self.commands.ctypes.data

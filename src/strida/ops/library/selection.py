@@ -8,7 +8,7 @@ from strida.errors import ModelError
 from strida.ir import build, flow, guards
 from strida.ir.dtypes import BOOL, FLOAT32, INT64, STRING, UINT8, Array
 from strida.ir.primitives import Suppress
-from strida.ir.sizes import Size
+from strida.ir.sizes import Size, minimum
 from strida.ir.tensor import Tensor, apply, as_tensor, empty
 from strida.ops.context import NeedsHost
 from strida.ops.known import known_size, measure
@@ -45,7 +45,7 @@ def non_max_suppression(
         first, second = first - second / 2, first + second / 2
     corners = build.concat([apply("min", first, second), apply("max", first, second)], 2)
     guards.expect_some(batch * classes, 1)
-    room = batch * classes * guards.smaller(limit, count)
+    room = batch * classes * minimum([limit, count])
     found = Suppress(INT64, (1 + room,), (scores, eligible, corners, overlap)).tensor
     flat = found.slice(0, 1, measure(found.select(0, 0), room)).unsqueeze(1)
     return build.concat([flat / (classes * count), apply("rem", flat / count, classes), apply("rem", flat, count)], 1)

@@ -55,5 +55,5 @@ def update(k: Kernel, group: Group) -> str:
             value = elementwise.to_stored(elementwise.combine(op.op, old, new))
         place.store(value)
 
-    visit(0, [k.address(op.tensor) + k.size(op.target.offset), *map(k.address, views[1:])])
+    visit(0, [k.address(group.write) + k.size(op.target.offset), *map(k.address, views[1:])])
     return "update"

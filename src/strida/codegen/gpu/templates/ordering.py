@@ -91,7 +91,7 @@ def update(k: Kernel, group: Group) -> str:
         return offset.cast(I32), value
 
     offset, value = read(indices)
-    place = k.address(op.tensor) + (offset + k.offset(indices, op.target.strides) + k.size(op.target.offset))
+    place = k.address(group.write) + (offset + k.offset(indices, op.target.strides) + k.size(op.target.offset))
     if op.distinct:
         place.store(value)
     elif op.op and op.dtype.itemsize == 4:
