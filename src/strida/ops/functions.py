@@ -42,7 +42,7 @@ def violation(node: Node, inputs: Sequence[TensorInfo | None]) -> str | None:
     """What is wrong with the node, by ONNX's own checks or by what its operator's function takes."""
     import onnx
 
-    from strida.formats.onnx.writer import node_proto, type_proto
+    from strida.proto.encoding import Encoder, type_proto
 
     if not onnx.defs.has(node.op, node.opset, node.domain) or node.subgraphs():
         operator = lowering_of(node) or host_step_of(node)
@@ -50,7 +50,7 @@ def violation(node: Node, inputs: Sequence[TensorInfo | None]) -> str | None:
     types = {name: type_proto(info) for name, info in zip(node.inputs, inputs, strict=True) if info}
     schema = onnx.defs.get_schema(node.op, node.opset, node.domain)
     try:
-        onnx.shape_inference.infer_node_outputs(schema, node_proto(node), types)
+        onnx.shape_inference.infer_node_outputs(schema, Encoder().node(node), types)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, TypeError, ValueError) as error:
         return str(error).splitlines()[0]
     return None
@@ -60,12 +60,11 @@ def expand(node: Node, inputs: Sequence[TensorInfo | None]) -> Graph:
     """The body of a function operator, as a graph that takes the inputs which are present."""
     import onnx
 
-    from strida.formats.files import ModelFile
-    from strida.formats.onnx.reader import Reader, opsets_of
-    from strida.formats.onnx.writer import node_proto, type_proto
+    from strida.proto.decoding import Decoder, opsets_of
+    from strida.proto.encoding import Encoder, type_proto
 
     schema: Any = _schema(node)
-    call = node_proto(node)
+    call = Encoder().node(node)
     versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
     version = max((version for version in versions if version <= node.opset), default=min(versions))
     if schema.has_function:
@@ -81,8 +80,8 @@ def expand(node: Node, inputs: Sequence[TensorInfo | None]) -> Graph:
     values |= {attribute.name: attribute for attribute in call.attribute}
     present = [name for name, info in zip(function.input, inputs, strict=False) if info]
     _bind(function.node, values, set(function.input) - set(present))
-    reader = Reader(ModelFile(b""), {node.domain: node.opset} | opsets_of(function))
-    body = Graph([TensorInfo(name) for name in present], nodes=[reader.node(proto) for proto in function.node])
+    decoder = Decoder({node.domain: node.opset} | opsets_of(function))
+    body = Graph([TensorInfo(name) for name in present], nodes=[decoder.node(proto) for proto in function.node])
     # An output that the caller omits may be missing from the body; any tensor will do in its place.
     outputs = zip(function.output, node.outputs, strict=False)
     body.outputs = [TensorInfo(inner if outer else function.output[0]) for inner, outer in outputs]

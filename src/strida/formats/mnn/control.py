@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from strida.errors import ModelError
+from strida.formats.mnn import translation
 from strida.formats.mnn.emitter import Emitter
 from strida.formats.mnn.inference import Value, either
 from strida.formats.mnn.records import Record
@@ -23,7 +24,9 @@ def _is_true(g: Emitter, x: Value) -> Value:
 
 def _call_by_name(g: Emitter, op: Op, graph: str, values: dict[str, Value]) -> GraphScope:
     names = op.scope.subgraph(graph).tensors
-    return op.scope.call(g, graph, {index: values[name] for index, name in enumerate(names) if name in values})
+    return translation.call(
+        g, op.scope, graph, {index: values[name] for index, name in enumerate(names) if name in values}
+    )
 
 
 def _aliased_inputs(op: Op) -> dict[str, Value]:
@@ -92,7 +95,7 @@ def _counted_loop(g: Emitter, op: Op) -> list[Value]:
         arguments[counter_index] = inner.cast(inner.parameter(INT64), INT32)
         arguments[condition_index] = inner.cast(inner.parameter(BOOL), INT32)
         arguments |= {inputs[n]: inner.parameter(x.dtype, x) for n, x in zip(changing, carried, strict=True)}
-        scope = op.scope.call(inner, body.name, arguments)
+        scope = translation.call(inner, op.scope, body.name, arguments)
         made = [inner.cast(scope.value(outputs[n]), initial[n].dtype) for n in changing]
         per_step[:] = [scope.value(index) for index in outputs[len(initial) :]]
         attributes["body"] = inner.returning([_is_true(inner, scope.value(next_condition)), *made, *per_step])

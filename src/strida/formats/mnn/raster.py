@@ -11,8 +11,9 @@ import numpy as np
 from strida.errors import ModelError, UnsupportedError
 from strida.formats.mnn.emitter import Emitter
 from strida.formats.mnn.inference import Value
-from strida.formats.mnn.records import Record
-from strida.formats.mnn.registry import Op, item, operator_name, translates
+from strida.formats.mnn.records import Record, item
+from strida.formats.mnn.registry import Op, operator_name, translates
+from strida.formats.mnn.translation import apply
 from strida.formats.mnn.weights import runtime_dtype, shaped
 from strida.ir.dtypes import INT64, Array
 
@@ -184,5 +185,5 @@ def _run_command(g: Emitter, op: Op, command: Record, tensors: dict[int, Value])
     elif operator_name(command.op).startswith("UnaryOp") and not command.op.main:  # a plain copy
         result = operands[0]
     else:
-        result = op.scope.apply(g, command.op, operands)[0]
+        result = apply(g, op.scope, command.op, operands)[0]
     return result, view(0, int(command.steps[0]))

@@ -26,10 +26,11 @@ from strida.formats.mnn import (  # noqa: F401
 from strida.formats.mnn.emitter import Emitter, declared
 from strida.formats.mnn.inference import TensorArray, Value
 from strida.formats.mnn.quantization import dequantized_input, with_grid
-from strida.formats.mnn.records import Record
-from strida.formats.mnn.registry import TRANSLATORS, item, operator_name
+from strida.formats.mnn.records import Record, item
+from strida.formats.mnn.registry import TRANSLATORS, operator_name
 from strida.formats.mnn.schema import Layout
 from strida.formats.mnn.scope import GraphScope, Model
+from strida.formats.mnn.translation import translate
 from strida.formats.mnn.weights import runtime_dtype
 from strida.ir.graph import SIZE_HINTS_KEY, Graph, TensorInfo
 from strida.ir.graph_builder import GraphBuilder, Names
@@ -51,7 +52,7 @@ def read(file: ModelFile, shapes: Mapping[str, Sequence[int | str]]) -> Graph:
     graph = g.builder.graph
     graph.metadata = _metadata(net)
     sources = _declare_inputs(g, scope, shapes)
-    scope.translate(g)
+    translate(g, scope)
 
     outputs = _output_indices(net, scope)
     # An input or a parameter keeps its name even if an operator later writes to its tensor.

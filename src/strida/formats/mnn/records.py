@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from flatbuffers.table import Table
 
+from strida.errors import ModelError
 from strida.formats.files import Bytes
 from strida.formats.mnn.schema import PARAMETER_TABLES, TABLES
+
+T = TypeVar("T")
 
 
 class Record:
@@ -67,3 +71,9 @@ def _fields(kind: str) -> dict[str, tuple[int, str, float]]:
         name, _, field_type = declaration.partition(":")
         fields[name] = slot, field_type, float(default or 0)
     return fields
+
+
+def item(items: Sequence[T], index: int, what: str) -> T:
+    if not 0 <= index < len(items):
+        raise ModelError(f"there is no {what} {index}, only {len(items)} of them")
+    return items[index]

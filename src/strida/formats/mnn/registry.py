@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-from strida.errors import ModelError, UnsupportedError
+from strida.errors import UnsupportedError
 from strida.formats.mnn.emitter import Emitter
 from strida.formats.mnn.inference import Value
 from strida.formats.mnn.records import Record
 from strida.formats.mnn.schema import BINARY_OPERATIONS, OP_TYPES, UNARY_OPERATIONS
-
-if TYPE_CHECKING:
-    from strida.formats.mnn.scope import GraphScope
+from strida.formats.mnn.scope import GraphScope
 
 T = TypeVar("T")
 
@@ -71,9 +69,3 @@ def choose(options: Mapping[int, T], code: int, what: str) -> T:
     if code not in options:
         raise UnsupportedError(f"{what} {code} is not supported")
     return options[code]
-
-
-def item(items: Sequence[T], index: int, what: str) -> T:
-    if not 0 <= index < len(items):
-        raise ModelError(f"there is no {what} {index}, only {len(items)} of them")
-    return items[index]

@@ -10,10 +10,9 @@ import onnx
 from onnx import defs, helper, version_converter
 
 from strida.errors import UnsupportedError
-from strida.formats.files import ModelFile
-from strida.formats.onnx.reader import Reader
 from strida.ir.graph import OPSET, Graph, Node
 from strida.ir.graph_builder import Names
+from strida.proto.decoding import Decoder
 
 
 class Upgrader:
@@ -51,7 +50,7 @@ class Upgrader:
             raise UnsupportedError(
                 f"cannot save nodes of opset {opset} beside those of {self.opset}: {error}"
             ) from error
-        new = Reader(ModelFile(b""), {"": self.opset}).graph(converted.graph)
+        new = Decoder({"": self.opset}).graph(converted.graph)
         # The converter numbers the tensors that it adds from the same start each time.
         fresh = {name: self.names.fresh(name) for name in sorted(new.defined().difference(reads, made))}
         into.initializers |= {fresh.get(name, name): array for name, array in new.initializers.items()}

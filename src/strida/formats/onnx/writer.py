@@ -7,11 +7,10 @@ import os
 import uuid
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 from strida.errors import InputError, LimitError
 from strida.formats.onnx import quantization as onnx_quantization
@@ -21,6 +20,7 @@ from strida.ir.dtypes import BOOL, INT64, STRING, Array
 from strida.ir.graph import OWN_DOMAIN, Graph, Node, TensorInfo
 from strida.ir.graph_builder import Names
 from strida.ir.rename import all_names, inline
+from strida.proto.encoding import Encoder
 
 INLINE_LIMIT = 2**31 - 2**26  # protobuf stops at 2 GB, and the nodes need some of that
 _SMALLEST_EXTERNAL = 1024  # bytes; shape inference in other tools needs small constants inline
@@ -56,15 +56,13 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
         raise
 
 
-def node_proto(node: Node) -> onnx.NodeProto:
-    return _Writer(Graph()).node(node)
-
-
 def _weight_bytes(graph: Graph) -> int:
     return sum(array.nbytes for part in graph.walk() for array in part.initializers.values())
 
 
-class _Writer:
+class _Writer(Encoder):
+    """Writes standard operators at one opset, and large weights to `weights` if that is given."""
+
     def __init__(self, main: Graph, weights: BinaryIO | None = None) -> None:
         self.main, self.weights = main, weights
         self.names = Names(all_names(main))
@@ -88,16 +86,9 @@ class _Writer:
         return model
 
     def graph(self, graph: Graph) -> onnx.GraphProto:
-        flat = Graph(initializers=dict(graph.initializers))
+        flat = replace(graph, nodes=[], initializers=dict(graph.initializers))
         self.add_standard(graph.nodes, flat)
-        flat = self.upgrader.upgraded(flat)
-        return helper.make_graph(
-            [self.node(node) for node in flat.nodes],
-            graph.name or "graph",
-            [helper.make_value_info(info.name, type_proto(info)) for info in graph.inputs],
-            [helper.make_value_info(info.name, type_proto(info)) for info in graph.outputs],
-            [self.weight(name, array) for name, array in flat.initializers.items()],
-        )
+        return super().graph(self.upgrader.upgraded(flat))
 
     def add_standard(self, nodes: list[Node], into: Graph) -> None:
         for node in nodes:
@@ -121,29 +112,10 @@ class _Writer:
     def node(self, node: Node) -> onnx.NodeProto:
         if node.domain:
             self.opsets[node.domain] = max(self.opsets.get(node.domain, 0), node.opset)
-        proto = helper.make_node(node.op, node.inputs, node.outputs, node.name, domain=node.domain)
-        for key, value in node.attributes.items():
-            if isinstance(value, list | tuple):
-                kind = None if value else onnx.AttributeProto.INTS
-                proto.attribute.append(helper.make_attribute(key, [self.attribute(v) for v in value], attr_type=kind))
-            else:
-                proto.attribute.append(helper.make_attribute(key, self.attribute(value)))
-        return proto
-
-    def attribute(self, value: Any) -> Any:
-        match value:
-            case Graph():
-                return self.graph(value)
-            case TensorInfo():
-                return type_proto(value)
-            case np.ndarray():
-                return numpy_helper.from_array(value)
-            case str():
-                return value.encode(errors="surrogateescape")
-        return value
+        return super().node(node)
 
     def weight(self, name: str, array: Array) -> TensorProto:
-        tensor = numpy_helper.from_array(array, name)
+        tensor = super().weight(name, array)
         if self.weights is None or array.dtype == STRING or array.nbytes < _SMALLEST_EXTERNAL:
             return tensor
         self.weights.write(bytes(-self.weights.tell() % _ALIGNMENT))
@@ -153,12 +125,3 @@ class _Writer:
         for key, value in place.items():
             stub.external_data.add(key=key, value=str(value))
         return stub
-
-
-def type_proto(info: TensorInfo) -> onnx.TypeProto:
-    if info.dtype is None:
-        return onnx.TypeProto()
-    proto = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(info.dtype), info.shape)
-    if info.kind.endswith("sequence"):
-        proto = helper.make_sequence_type_proto(proto)
-    return helper.make_optional_type_proto(proto) if info.kind.startswith("optional") else proto

@@ -12,6 +12,7 @@ from strida.formats.tflite import interface, metadata, operators, survey  # noqa
 from strida.formats.tflite.parse import parse
 from strida.formats.tflite.rules import RULES
 from strida.formats.tflite.scope import SubgraphScope
+from strida.formats.tflite.translation import translate
 from strida.formats.tflite.variables import Variables
 from strida.ir.graph import Graph, Node
 
@@ -40,7 +41,7 @@ def read(
     interface.open_sizes(model, ends.subgraph, subgraph.inputs if any_sizes else ends.resized(shapes or {}))
     named = {tensor: name for name, tensor in reversed(ends.inputs + ends.outputs)}
     scope = SubgraphScope(model, subgraph, builder, variables, {}, named)
-    scope.run([name for name, _ in ends.inputs])
+    translate(scope, [name for name, _ in ends.inputs])
     for name, tensor in ends.outputs:
         if (value := scope.value(tensor)) != name:
             graph.nodes.append(Node("Identity", [value], [name]))

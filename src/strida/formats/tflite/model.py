@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from strida.formats.memory import check_fits_in_memory
 from strida.ir.dtypes import Array, DType
+from strida.limits import check_fits_in_memory
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from circle_schema.v0_10.circle.ActivationFunctionType import ActivationFunctionType as Activation
@@ -13,12 +13,10 @@ from numpy.typing import ArrayLike
 
 from strida.errors import LimitError, ModelError, UnsupportedError
 from strida.formats.tflite.model import Operator, Quantization, Tensor
+from strida.formats.tflite.scope import SubgraphScope
 from strida.ir.dtypes import FLOAT32, INT8, INT64, UINT8, Array, DType, is_float, is_integer, onnx_number
 from strida.ir.graph_builder import GraphBuilder
 from strida.limits import MAX_RANK
-
-if TYPE_CHECKING:
-    from strida.formats.tflite.scope import SubgraphScope
 
 Value: TypeAlias = str | Array  # a tensor's name in the model graph, or a constant
 

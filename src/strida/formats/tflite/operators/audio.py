@@ -8,11 +8,11 @@ import numpy as np
 from flatbuffers import flexbuffers
 
 from strida.errors import ModelError
-from strida.formats.memory import check_fits_in_memory
 from strida.formats.tflite.frames import frames
 from strida.formats.tflite.op import Op, ints
 from strida.formats.tflite.rules import translates
 from strida.ir.dtypes import FLOAT32, FLOAT64, INT64
+from strida.limits import check_fits_in_memory
 
 _MEL_KNEE = 700.0  # hertz; mels are proportional to log(knee + hertz)
 _QUIETEST = np.array(1e-12, FLOAT32)  # keeps the logarithm of silence finite

@@ -13,6 +13,7 @@ from strida.errors import ModelError
 from strida.formats.tflite.model import Tensor
 from strida.formats.tflite.op import Op
 from strida.formats.tflite.rules import translates
+from strida.formats.tflite.translation import translate
 from strida.formats.tflite.variables import handle_key
 from strida.ir.dtypes import BOOL, DType
 from strida.ir.graph import OWN_DOMAIN, Graph, TensorInfo
@@ -80,7 +81,7 @@ def _branch(op: Op, condition: str, *branches: Branch) -> list[str]:
 
 def _call(op: Op, callee: int, arguments: list[str]) -> Branch:
     index = op.operator.callees[callee]
-    return lambda builder, assigned: op.scope.enter(index, builder, assigned).run(arguments)
+    return lambda builder, assigned: translate(op.scope.enter(index, builder, assigned), arguments)
 
 
 @translates("IF")
