@@ -168,6 +168,7 @@ PATIENCE = 15_000_000  # nanoseconds between the pauses in which a run can be st
 SPINS = 256  # before a waiting thread offers its core to others
 IDLE_NANOSECONDS = 1_000_000  # before a worker goes to sleep
 REPEATS_BEFORE_A_GRAPH = 2  # capturing a CUDA graph costs several plain runs, and most new sizes do not come back
+COARSE_GRID_WAVES = 8  # CUDA's open grids are rounded up by doubling as far as this, and then by eighths
 MOST_RECORDED_BYTES = 1 << 20  # of the commands that one program keeps graphs or bind groups for
 
 # Strips of convolutions on the CPU.

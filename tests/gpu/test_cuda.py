@@ -8,6 +8,9 @@ import pytest
 
 import strida
 from strida import expr as E
+from strida.codegen.kernel.shader import Shader
+from strida.devices import launchers
+from strida.devices.gpu import Loaded
 from strida.ir.dtypes import named
 from strida.runtime.devices import open_gpu
 from tests.gpu.support import H100, calls_for
@@ -135,3 +138,25 @@ def test_device_tensors_pass_through_host_steps_state_and_the_cpu(torch):
     adder = strida.build({"y": total + step}, {total: total + step}, device="cuda")
     assert [torch.from_dlpack(adder(x)).tolist() for _ in range(2)] == [x.tolist(), (2 * x).tolist()]
     assert_same(adder.state["total"], np.float32([4, 0, -4, 2]))
+
+
+def test_one_graph_serves_many_sizes(cuda):
+    from cuda.bindings import driver
+
+    weights = random(16, 16)
+    model = strida.build({"y": E.softmax(E.input("x", ("n", 16)) @ weights)}, device="cuda")
+    for rows in (40, 39, 38):
+        model(random(rows, 16))
+    with mock.patch.object(cuda, "call", wraps=cuda.call) as call:
+        for rows in (37, 33, 35):
+            powers = np.exp(random(rows, 16) @ weights)
+            assert_same(model(random(rows, 16)), powers / powers.sum(1, keepdims=True))
+    assert [each.args[0] for each in call.call_args_list].count(driver.cuGraphLaunch) == 3
+
+
+def test_open_grids_are_rounded_up_and_their_arguments_left_in_the_command():
+    fixed, resizable = (Loaded(Shader("", "", (True,), 64, 0, reads), None) for reads in (False, True))
+    commands = [fixed.handle, 5, 2, 70, 71, resizable.handle, 11, 3, 80, 81, 82, resizable.handle, 85, 1, 90]
+    given, outline = np.array(commands), np.zeros(len(commands), np.int64)
+    words = launchers.loaded(launchers.cuda_outline).call(given.ctypes.data, given.size, outline.ctypes.data, 1000, 10)
+    assert outline[:words].tolist() == [*commands[:6], 20, 1, 1000 + 8 * 6, resizable.handle, 90, 1, 1000 + 8 * 12]

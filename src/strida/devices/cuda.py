@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver
 
 from strida import tuning
@@ -26,6 +27,7 @@ from strida.devices.cuda_array import CudaArray
 from strida.devices.gpu import Binaries, Gpu, Loaded, OutOfMemory, Recordings
 from strida.devices.memory import DeviceArray
 from strida.errors import DeviceError
+from strida.executable.format import COMMAND_WORDS
 from strida.ir.dtypes import Array
 
 _STREAM = driver.CUstream(0)
@@ -67,7 +69,10 @@ class CudaDevice(Gpu):
         super().__init__("cuda", target, name, False, _checked(driver.cuDeviceTotalMem(device)))
         self.context = _checked(driver.cuDevicePrimaryCtxRetain(device))
         self.launch_kernel = int(_checked(driver.cuGetProcAddress(b"cuLaunchKernelEx", _VERSION, 0)[:2]))
-        self.capturing = threading.Lock()
+        # One list of commands at a time is outlined and queued. The stream's order then keeps the copy right.
+        self.submitting, self.outline = threading.Lock(), np.empty(COMMAND_WORDS, np.int64)
+        self.outline_address: int = self.outline.ctypes.data
+        self.parameter_block, self.uploaded = self.allocate(self.outline.nbytes), b""
         self.capture_stream = self.call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -133,18 +138,26 @@ class CudaDevice(Gpu):
         return kernel
 
     def natives(self) -> list[Library]:
-        return [launchers.loaded(launchers.cuda).library]
+        return [launchers.loaded(each).library for each in (launchers.cuda, launchers.cuda_outline)]
 
     def submit(self, commands: Array, recordings: Recordings) -> None:
-        """Commands that keep coming are captured as a graph. Until then, `recordings` counts them."""
-        recording = recordings.get(key := commands.tobytes(), 0)
-        if recording == tuning.REPEATS_BEFORE_A_GRAPH:
-            recordings.remember(key, recording := _Graph(self, commands))
-        if isinstance(recording, _Graph):
-            self.call(driver.cuGraphLaunch, recording.graph, _STREAM)
-        else:
-            self.call(self.launch, commands, _STREAM)
-            recordings.remember(key, recording + 1)
+        """An outline that keeps coming is captured as a graph. Until then, `recordings` counts it."""
+        content, address, block = commands.tobytes(), commands.ctypes.data, self.parameter_block
+        with self.submitting:
+            make_outline = launchers.loaded(launchers.cuda_outline).call
+            words = make_outline(address, commands.size, self.outline_address, block, self.target.processors)
+            outline = self.outline[:words]
+            if (key := outline.tobytes()) != content and content != self.uploaded:
+                self.uploaded = b""  # should this be interrupted
+                self.call(driver.cuMemcpyHtoDAsync, block, address, len(content), _STREAM)
+                self.uploaded = content
+            if (recording := recordings.get(key, 0)) == tuning.REPEATS_BEFORE_A_GRAPH:
+                recordings.remember(key, recording := _Graph(self, outline))
+            if isinstance(recording, _Graph):
+                self.call(driver.cuGraphLaunch, recording.graph, _STREAM)
+            else:
+                self.call(self.launch, outline, _STREAM)
+                recordings.remember(key, recording + 1)
 
     def launch(self, commands: Array, stream: Any) -> tuple[Any, ...]:
         launcher, overlaps = launchers.loaded(launchers.cuda), self.target.overlaps_kernels
@@ -155,13 +168,12 @@ class CudaDevice(Gpu):
 class _Graph:
     def __init__(self, device: CudaDevice, commands: Array) -> None:
         stream = device.capture_stream
-        with device.capturing:
-            # Relaxed, since the garbage collector may free memory at any moment.
-            device.call(driver.cuStreamBeginCapture, stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-            try:
-                device.call(device.launch, commands, stream)
-            finally:
-                recorded = device.call(driver.cuStreamEndCapture, stream)
+        # Relaxed, since the garbage collector may free memory at any moment.
+        device.call(driver.cuStreamBeginCapture, stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            device.call(device.launch, commands, stream)
+        finally:
+            recorded = device.call(driver.cuStreamEndCapture, stream)
         try:
             self.graph = device.call(driver.cuGraphInstantiate, recorded, 0)
         finally:

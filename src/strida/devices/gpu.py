@@ -40,7 +40,8 @@ class Loaded:
 
     def __init__(self, shader: Shader, native: Any, function: int = 0) -> None:
         self.shader, self.native = shader, native
-        self._words = np.array([function, shader.threads, shader.shared_bytes, len(shader.written)], np.int64)
+        words = function, shader.threads, shader.shared_bytes, len(shader.written), shader.reads_command
+        self._words = np.array(words, np.int64)
         self.handle: int = self._words.ctypes.data
 
 
@@ -146,11 +147,12 @@ class Gpu(ABC):
         return kernels, len(new)
 
     def take(self, size: int) -> Allocation:
-        """Sizes are rounded up to eight steps for each doubling, so that blocks can be reused."""
+        """Sizes are rounded up to eight steps for each doubling, and a larger idle block will do: drivers are slow."""
         if size > self.largest_block:
             raise DeviceError(f"a tensor needs {size:,} bytes, and {self.description} allows {self.largest_block:,}")
         step = max(1 << size.bit_length() >> 4, _SMALLEST_BLOCK)
         size = min(max(size + -size % step, step), self.largest_block)
+        size = min((each for each, idle in list(self.idle.items()) if idle and size <= each <= 4 * size), default=size)
         try:
             handle = self.idle[size].pop()
         except IndexError:

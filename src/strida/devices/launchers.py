@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from strida import tuning
 from strida.codegen.cpu import jit
 from strida.codegen.cpu.target import native_target
 from strida.codegen.kernel.ir import I32, I64, U8, Builder, Value
@@ -14,11 +15,12 @@ from strida.codegen.kernel.llvm import Function, emit
 from strida.executable.format import COMMAND_HEAD, MAX_ARGUMENTS
 
 _WORDS = I64.pointer
+_LARGEST_GRID = 2**31 - 1
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
 
 
 class Launcher(NamedTuple):
-    """`call(commands, words, stream, first, second)` gives the driver's first error, or 0."""
+    """`call(commands, words, stream, first, second)` gives the driver's first error, or 0; but see `cuda_outline`."""
 
     call: Callable[[int, int, int, int, int], int]
     library: jit.Library
@@ -36,6 +38,8 @@ class _Command(NamedTuple):
     threads: Value
     shared_bytes: Value
     buffers: Value  # how many of the arguments; the rest are integers of 32 bits
+    reads_command: Value
+    start: Value  # of its words
     groups: Value
     argument_count: Value
     arguments: Value
@@ -48,10 +52,9 @@ def _commands(k: Builder) -> Iterator[_Command]:
         k.leave_if(done.load() >= words)
         at = commands + done.load()
         kernel, groups, count = ((at + word).load() for word in range(COMMAND_HEAD))
-        function, threads, shared_bytes, buffers = ((kernel.cast(_WORDS) + word).load() for word in range(4))
-        yield _Command(function, threads, shared_bytes, buffers, groups, count, at + COMMAND_HEAD)
+        function, threads, shared_bytes, buffers, reads = ((kernel.cast(_WORDS) + word).load() for word in range(5))
+        yield _Command(function, threads, shared_bytes, buffers, reads, at, groups, count, at + COMMAND_HEAD)
         done.store(done.load() + COMMAND_HEAD + count)
-    k.give(k.value(0, I32))
 
 
 def _call(function: Value, *arguments: Value) -> None:
@@ -78,7 +81,36 @@ def cuda() -> Function:
             (pointers + index).store((command.arguments + index).cast(I64))
         _call(launch, config, command.function, pointers, k.value(0))
         (config + 6).store(overlaps)
+    k.give(k.value(0, I32))
     return emit(k, "launch_cuda")
+
+
+def cuda_outline() -> Function:
+    """Writes the commands to launch, which many sizes share, and gives the number of their words.
+
+    The last arguments are where to write, where the GPU has a copy of the commands, and its number of processors.
+    A kernel that reads its command gets only the address of that, and a grid that is rounded up.
+    """
+    k = Builder([_WORDS, I64, _WORDS, I64, I64], I32)
+    commands, _, outline, copy, processors = k.parameters
+    written = k.variable(0)
+    for command in _commands(k):
+        at, count = outline + written.load(), k.variable(command.argument_count)
+        for word in k.range(0, COMMAND_HEAD + command.argument_count):
+            (at + word).store((command.start + word).load())
+        with k.when(command.reads_command.ne(0)):
+            grid = k.variable(processors)
+            with k.repeat():
+                k.leave_if(grid.load() >= command.groups)
+                is_small = grid.load() < tuning.COARSE_GRID_WAVES * processors
+                grid.store(grid.load() + k.select(is_small, grid.load(), grid.load() >> 3))
+            count.store(1)
+            address = copy + ((command.start + 1).cast(I64) - commands.cast(I64))
+            for word, value in enumerate((k.min(grid.load(), _LARGEST_GRID), count.load(), address), 1):
+                (at + word).store(value)
+        written.store(written.load() + COMMAND_HEAD + count.load())
+    k.give(written.load().cast(I32))
+    return emit(k, "outline_cuda")
 
 
 def opencl() -> Function:
@@ -93,4 +125,5 @@ def opencl() -> Function:
         sizes.store(command.groups * command.threads)
         (sizes + 1).store(command.threads)
         _call(enqueue, queue, command.function, k.value(1, I32), null, sizes, sizes + 1, k.value(0, I32), null, null)
+    k.give(k.value(0, I32))
     return emit(k, "launch_opencl")

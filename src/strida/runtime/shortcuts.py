@@ -1,4 +1,4 @@
-"""The quick way through a call that looks just like an earlier one. Tiny models spend most of their time here."""
+"""The quick way through a call that looks like an earlier one. Tiny models spend most of their time here."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from strida.ir.graph import TensorInfo
-from strida.runtime.plan import SEED_INPUT
+from strida.runtime.plan import SEED_INPUT, Plan
 from strida.runtime.program import Launch
 from strida.runtime.segment import MAX_BINDINGS, BoundPlan
+
+_DENSE_AND_ALIGNED = 0x101  # NumPy's flags C_CONTIGUOUS and ALIGNED
 
 
 class Shortcut(NamedTuple):
@@ -23,6 +25,8 @@ class Shortcuts:
     def __init__(self, inputs: Sequence[TensorInfo], state: Iterable[str]) -> None:
         self.names, self.state = [info.name for info in inputs], list(state)
         self.index: tuple[list[str], dict[tuple[Any, ...], Shortcut]] = [], {}  # the tensors read by value come first
+        # The last plan, if its own checks on sizes cover the model's, and what else its inputs were like.
+        self.resizable: tuple[Plan, list[str], list[Any]] | None = None
 
     def _key(self, inputs: Mapping[str, Any], state: Mapping[str, Any], read: list[str]) -> tuple[Any, ...]:
         key: list[Any] = []
@@ -39,9 +43,24 @@ class Shortcuts:
     def find(self, inputs: Mapping[str, Any], state: Mapping[str, Any]) -> Shortcut | None:
         read, table = self.index
         try:
-            return table.get(self._key(inputs, state, read)) if len(inputs) == len(self.names) else None
+            if len(inputs) != len(self.names):
+                return None
+            if shortcut := table.get(key := self._key(inputs, state, read)):
+                return shortcut
         except (AttributeError, LookupError, TypeError):  # the long way converts the inputs, or says what is wrong
             return None
+        if (resizable := self.resizable) is None or resizable[2] != self._kinds(inputs):
+            return None
+        plan, names, _ = resizable
+        if (launch := plan.bind({**state, **inputs})) is None:
+            return None
+        if len(table) >= MAX_BINDINGS:
+            table.clear()
+        table[key] = shortcut = Shortcut(launch, names, [inputs[name].shape for name in self.names])
+        return shortcut
+
+    def _kinds(self, inputs: Mapping[str, Any]) -> list[Any]:
+        return [(type(x := inputs[name]), x.flags.num & _DENSE_AND_ALIGNED) for name in self.names]
 
     def add(self, bound: BoundPlan, values: Mapping[str, Any]) -> None:
         """Notes a plan that computes the whole graph, for inputs that look like these, which passed the checks."""
@@ -49,6 +68,8 @@ class Shortcuts:
         if SEED_INPUT in names or not all(hasattr(values[name], "flags") for name in self.names):
             return
         read, table = self.index
+        is_checked = set(self.names) <= set(names) and all(x.elements is None for x in plan.conditions.patterns)
+        self.resizable = (plan, names, self._kinds(values)) if is_checked else None
         needed = [x.name for x in plan.conditions.patterns if x.elements is not None and x.name not in read]
         if needed or len(table) >= MAX_BINDINGS:
             read, table = self.index = read + needed, {}

@@ -13,13 +13,14 @@ from collections.abc import Sequence
 from strida.codegen.call import BadIndex, Call, Report
 from strida.codegen.gpu.target import Target
 from strida.codegen.kernel import elementwise, shader_maths
+from strida.codegen.kernel.dialects.cuda import ResizableCuda
 from strida.codegen.kernel.ir import F32, I32, U16, Index, Operand, Type, Value
 from strida.codegen.kernel.languages import DIALECTS
 from strida.codegen.kernel.shader import emit
 from strida.codegen.plan_kernel import PlanKernel
 from strida.ir.dtypes import FLOAT32, DType
 from strida.ir.regions import Region
-from strida.ir.sizes import Size, ceil_div, exact_quotient, expected, product
+from strida.ir.sizes import Size, Sym, ceil_div, exact_quotient, expected, product
 from strida.ir.tensor import Tensor
 from strida.passes.schedule import storage_of
 
@@ -45,7 +46,9 @@ class Kernel(PlanKernel):
         self.thread, self.group = self.emit("thread", I32, ()), self.emit("group", I32, ())
 
     def call(self, kind: str) -> Call:
-        shader = emit(self, kind, DIALECTS[self.target.language], self.threads)
+        is_open = any(isinstance(size, Sym) for size in (self.groups, *self.arguments))
+        dialect = ResizableCuda() if is_open and self.target.language == "cuda" else DIALECTS[self.target.language]
+        shader = emit(self, kind, dialect, self.threads)
         return Call(shader, [*self.buffers, *self.arguments], self.groups)
 
     def argument(self, argument: Size | BadIndex) -> Value:

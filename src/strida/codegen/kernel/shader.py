@@ -37,6 +37,7 @@ class Shader:
     written: tuple[bool, ...]  # for each of its buffers
     threads: int  # in a group
     shared_bytes: int
+    reads_command: bool = False  # see Dialect
 
 
 class Pointer(NamedTuple):
@@ -54,7 +55,8 @@ def emit(builder: Builder, stem: str, dialect: Dialect, threads: int) -> Shader:
     text = "\n".join([*dialect.header(_NAME, buffers, shared, arguments, threads), *printer.lines, "}", ""])
     name = f"{stem}_{hashlib.sha256((dialect.prelude + text).encode()).hexdigest()[:16]}"
     written = tuple(memory.written for memory in buffers)
-    return Shader(name, text.replace(_NAME, name), written, threads, sum(memory.bytes for memory in shared))
+    shared_bytes = sum(memory.bytes for memory in shared)
+    return Shader(name, text.replace(_NAME, name), written, threads, shared_bytes, dialect.reads_command)
 
 
 def _walk(instructions: Sequence[Instruction]) -> Iterator[Instruction]:

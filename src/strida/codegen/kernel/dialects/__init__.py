@@ -39,6 +39,7 @@ class Dialect(ABC):
     prelude: str  # the functions from_half and to_half, and whatever else a module needs once
     barrier: str
     forever: str
+    reads_command = False  # its kernels take the address of their command, in place of the arguments in it
 
     @abstractmethod
     def header(

@@ -27,17 +27,22 @@ __device__ inline ushort to_half(float x) { ushort y; asm("cvt.rn.f16.f32 %0, %1
     def header(
         self, name: str, buffers: Sequence[Memory], shared: Sequence[Memory], arguments: int, threads: int
     ) -> list[str]:
-        parameters = self.parameters(buffers, arguments, "__restrict__ ")
+        parameters, opening = self.entry(buffers, arguments)
         starts = itertools.accumulate((memory.bytes for memory in shared), initial=0)
         return [
             f'extern "C" __global__ void __launch_bounds__({threads}) {name}({parameters}) {{',
             "  int thread = threadIdx.x, group = blockIdx.x;",
             f"  __builtin_assume(thread >= 0 && thread < {threads} && group >= 0);",
+            *opening,
             *(
                 f"  {self.type(x.element)}* {x.name} = ({self.type(x.element)}*)(shared + {start});"
                 for x, start in zip(shared, starts, strict=False)
             ),
         ]
+
+    def entry(self, buffers: Sequence[Memory], arguments: int) -> tuple[str, list[str]]:
+        """The function's parameters, and any lines that unpack them."""
+        return self.parameters(buffers, arguments, "__restrict__ "), []
 
     def type(self, type: Type) -> str:
         name = super().type(type)
@@ -57,6 +62,24 @@ __device__ inline ushort to_half(float x) { ushort y; asm("cvt.rn.f16.f32 %0, %1
 
     def swap(self, name: str, memory: Memory, position: str, expected: str, new: str) -> str:
         return f"uint {name} = atomicCAS({self.words(memory, position, 1)}, {expected}, {new});"
+
+
+class ResizableCuda(Cuda):
+    """For open sizes. Nothing of a launch then depends on them but the grid, which may be larger than needed.
+
+    So one graph serves many sizes. The command holds the number of groups, a count, the buffers and the arguments.
+    """
+
+    reads_command = True
+
+    def entry(self, buffers: Sequence[Memory], arguments: int) -> tuple[str, list[str]]:
+        lines = ["  if (group >= (int)command[0]) return;"]
+        for word, x in enumerate(buffers, 2):
+            pointer = f"{'const ' * x.constant}{self.type(x.element)}*"
+            lines += [f"  {self.parameters([x], 0, '__restrict__ ')} = ({pointer})command[{word}];"]
+            lines += [f"  __builtin_assume(__isGlobal({x.name}));"]
+        lines += [f"  int argument{n} = (int)command[{2 + len(buffers) + n}];" for n in range(arguments)]
+        return "const long long* __restrict__ command", lines
 
 
 def inline_ptx(
