@@ -193,7 +193,9 @@ def test_convert_quantize_and_export(strida):
     np.save("typical/x.npy", x)
     assert strida("quantize dense.onnx -o int8.onnx --calibration typical --json")["integer_layers"] == 1
     assert len(strida("export dense.onnx -o out --name dense --size n=1 --size n=8 --json")["plans"]) == 2
-    assert Path("out/dense.h").exists()
+    assert "capacity of 1024" in Path("out/dense.h").read_text()
+    strida("export dense.onnx -o out --capacity 77")
+    assert "capacity of 77" in Path("out/model.h").read_text()
 
 
 def test_the_cache_is_shown_and_cleared(strida, monkeypatch, tmp_path):

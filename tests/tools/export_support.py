@@ -1,5 +1,6 @@
 """Links exported models into C programs and runs them, under QEMU if they are for another architecture."""
 
+import ctypes
 import platform
 import re
 import shutil
@@ -74,3 +75,55 @@ class Program:
         finished = self.start(feeds, *flags)
         assert finished.returncode == 1
         return finished.stderr
+
+
+class Library:
+    """An export as a shared library, for calls that follow one another on the same state.
+
+    After each it checks the margins around the state, the outputs and the workspace.
+    """
+
+    MARGIN, MARK = 4096, 0x5A
+
+    def __init__(self, model, folder, **options):
+        compiler, _ = toolchain("native")
+        export(model, folder, **options)
+        subprocess.run([compiler, "-shared", "model.o", *LIBRARIES, "-o", "model.so"], cwd=folder, check=True)
+        self.model, self.c, self.header = model, ctypes.CDLL(folder / "model.so"), (folder / "model.h").read_text()
+        self.statuses = {int(n): name for name, n in re.findall(r"MODEL_(\w+) = (-?\d+)", self.header)}
+        self.types = re.findall(r'{".*", "(\w+)", ', self.header)[len(model.inputs) :]
+        self.weights, self.blocks = np.fromfile(folder / "model.weights", np.uint8), []
+        self.state = self.allocate(self.macro("STATE_BYTES"))
+        assert self.c.model_reset(self.weights.ctypes, self.state.ctypes) == 0
+
+    def macro(self, name):
+        return int(re.search(rf"#define MODEL_{name} \D*(\d+)", self.header)[1])
+
+    def allocate(self, size):
+        self.blocks.append(np.full(size + 2 * self.MARGIN, self.MARK, np.uint8))
+        return self.blocks[-1][self.MARGIN : -self.MARGIN]
+
+    def call(self, feeds, room=None):
+        """The status's name, and on success the outputs. `room` is each output's bytes, if not what was measured."""
+        tensor = [("data", "u8"), ("bytes", "u8"), ("rank", "i8"), ("shape", "i8", (self.macro("MAX_RANK"),))]
+        arrays = [np.asarray(feeds[info.name], info.dtype, order="C") for info in self.model.inputs]
+        inputs, outputs = np.zeros(len(arrays), tensor), np.zeros(len(self.types), tensor)
+        for entry, x in zip(inputs, arrays, strict=True):
+            entry["data"], entry["bytes"], entry["rank"] = x.ctypes.data, x.nbytes, x.ndim
+            entry["shape"][: x.ndim] = x.shape
+        size, state = ctypes.c_size_t(), self.state.ctypes
+        if status := self.c.model_measure(state, inputs.ctypes, outputs.ctypes, 1, ctypes.byref(size)):
+            return self.statuses[status], None
+        self.largest = [x["shape"][: x["rank"]].tolist() for x in outputs]
+        outputs["bytes"] = outputs["bytes"] if room is None else room
+        contents = [self.allocate(int(size)) for size in outputs["bytes"]]
+        outputs["data"] = [content.ctypes.data for content in contents]
+        self.workspace_bytes, workspace = size.value, self.allocate(size.value).ctypes
+        status = self.c.model_run(self.weights.ctypes, state, inputs.ctypes, outputs.ctypes, workspace, size, None)
+        for block in self.blocks:
+            assert (block[: self.MARGIN] == self.MARK).all() and (block[-self.MARGIN :] == self.MARK).all()
+        self.shapes = [x["shape"][: x["rank"]].tolist() for x in outputs]
+        if status:
+            return self.statuses.get(status, "ERROR_INDEX"), None
+        described = zip(self.shapes, map(named, self.types), contents, strict=True)
+        return "OK", [np.ndarray(shape, dtype, content) for shape, dtype, content in described]

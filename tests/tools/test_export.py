@@ -115,10 +115,20 @@ def test_names_from_the_model_stay_text_in_c(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("g (float[n] x) => (y) { r = Relu(x) y = NonZero(r) }", 'NonZero "y"'),
+        (
+            "g (float[2, 3] x) => (y) { axes = ArgMax(x) y = ReduceSum(x, axes) }",
+            'ReduceSum "y".* a value that is computed from data',
+        ),
         (
             "g (float[4] x) => (y) { s = SequenceConstruct(x, x) y = ConcatFromSequence<axis = 0>(s) }",
-            'SequenceConstruct "s", ConcatFromSequence "y"',
+            'SequenceConstruct "s", ConcatFromSequence "y": .* sequences',
+        ),
+        (
+            """g (float[1, 1, 8] x, bool flag) => (y) {
+                r = If (flag) <then_branch = p () => (a) { a = Concat<axis = 1>(x, x) },
+                               else_branch = q () => (b) { b = Neg(x) }>
+                y = MaxPool<kernel_shape = [2], strides = [2]>(r) }""",
+            "MaxPool.* An example of 'flag' may settle that",
         ),
         ("g (string[2] x) => (y) { y = Identity(x) }", "'x', which is string"),
     ],
@@ -139,6 +149,7 @@ def test_models_that_need_the_host_are_refused(text, message, tmp_path):
         ({"target": "x86_64-pc-windows-msvc"}, "must be Linux"),
         ({"sizes": [{"m": 2}]}, "no open size 'm'; it has 'n'"),
         ({"sizes": [{"n": -1}]}, "whole number"),
+        ({"capacity": 0}, "capacity must be a whole number"),
         ({"sizes": {"n": 2}}, "list of dicts"),
         ({"examples": [{"z": 1}]}, "no input 'z'"),
         ({"examples": [{"x": [1, 2]}]}, "expected float32"),

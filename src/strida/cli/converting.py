@@ -96,6 +96,9 @@ def export(
     example: Annotated[
         list[Path] | None, Option(metavar="PATH", help="A file with a typical call's inputs. Each adds a plan.")
     ] = None,
+    capacity: Annotated[
+        int, Option(metavar="N", help="The most that a size can be if it depends on data and has no bound of its own.")
+    ] = 1024,
     as_json: options.Json = False,
 ) -> None:
     """Compile a model into files for a C program."""
@@ -106,7 +109,9 @@ def export(
     with terminal.progress_shown():
         examples = _calls(InputReader(model, None, None, None), example) or ()
         logger.info("Compiling")
-        made = tools.export(model, output, target=target, cpu=cpu, name=name, sizes=sizes, examples=examples)
+        made = tools.export(
+            model, output, target=target, cpu=cpu, name=name, sizes=sizes, examples=examples, capacity=capacity
+        )
     if as_json:
         terminal.print_json(made)
         return

@@ -24,7 +24,7 @@ from strida.reference.elementwise import FUNCTIONS, cast
 
 SMALL = 64  # elements; anything larger is data, not a shape
 _FROM_DATA = "it must know a value that is computed from data"
-_LARGEST_LOADED = 2**31 - 1
+LARGEST_LOADED = 2**31 - 1
 _DEEPEST_FORMULA = 32
 
 
@@ -132,8 +132,8 @@ def _measured_element(buffer: Buffer, position: Size, depth: int = _DEEPEST_FORM
             if not is_integer(x.dtype):
                 raise
             loaded[key] = size = flow.measure(x, 0 if x.dtype.kind == "u" and x.dtype.itemsize < 8 else None)
-            guards.within(-_LARGEST_LOADED * (x.dtype.kind == "i"), size)  # so that arithmetic on it cannot wrap
-            guards.within(size, _LARGEST_LOADED)
+            guards.within(-LARGEST_LOADED * (x.dtype.kind == "i"), size)  # so that arithmetic on it cannot wrap
+            guards.within(size, LARGEST_LOADED)
     return loaded[key]
 
 

@@ -59,7 +59,7 @@ for _name, _reduce in _REDUCTIONS.items():
 def position_of(op: Combine, x: Tensor, axis: int, last: bool = False, keep: bool = True) -> Tensor:
     """Where along `axis` the maximum or minimum lies. As in NumPy, a NaN wins."""
     size = x.shape[x.axis(axis)]
-    if guards.equal(size, 0):
+    if not guards.within(1, size):
         raise ModelError(f"axis {axis} of {list(x.shape)} is empty")
     found = x.eq(build.reduce(op, x, [axis]))
     found = found | x.ne(x) if is_float(x.dtype) else found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -49,14 +50,14 @@ def export(
     """
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
         raise InputError(f"the name {name!r} begins C symbols, so it must be a letter and then letters, digits or _")
-    if not isinstance(capacity, int) or capacity < 1:
+    if not isinstance(capacity, numbers.Integral) or capacity < 1:
         raise InputError(f"capacity must be a whole number from 1 up, not {capacity!r}")
     processor, cpu = choose_target(target, cpu)
     model = model if isinstance(model, Model) else load(model, threads=1)
     if isinstance(backend := session_of(model).compiled.backend, NativeBackend) and not backend.gpus:
         features = processor.features - {"amx-bf16"}  # a program would first have to ask the system for it
         processor = replace(processor, features=features, allows_bfloat16=backend.cpu.target.allows_bfloat16)
-    package = Package(model, example_calls(model, sizes, examples), processor, capacity)
+    package = Package(model, example_calls(model, sizes, examples), processor, int(capacity))
     contents: dict[str, Sequence[bytes | memoryview]] = {
         f"{name}.o": [glue.object_file(package, name)],
         f"{name}.h": [sources.header(package, name, cpu).encode()],

@@ -94,6 +94,7 @@ class Attempt:
         read = [(self.inputs[pattern.name], size) for pattern, size in sizes if pattern.name in self.inputs]
         for tensor, size in read + [(tensor, x.size) for tensor, x in self.outputs]:
             fail_if(is_null((tensor + Field.DATA).load()) & (self.get(size) > 0), Status.ERROR_ARGUMENT)
+        for tensor, size in read + [(tensor, x.size) for tensor, x in self.outputs if not x.in_slot]:
             fail_if(_is_short(tensor, self.get(size)), Status.ERROR_MEMORY)
         self.point_at_arrays(start)
         self.run()
@@ -168,24 +169,36 @@ class Attempt:
             self.set(register, (pointers + number).cast(I64))
 
     def run(self) -> None:
-        k, failures = self.k, self.executable.failures
+        k = self.k
+        measured = [(tensor, x.size, self.get(x.size)) for tensor, x in self.outputs if x.in_slot]  # with their bounds
         self.set(Register.POOL, k.select(self.get(Register.THREADS) > 1, self.pool + 8 * threads.Word.SHARED, 0))
-        failed = self.until_stopped().ne(format.Status.DONE)
-        for tensor, x in self.outputs:
-            failed |= _is_short(tensor, self.get(x.size)) if x.in_slot else False
-        with k.when(failed):
-            statuses = [
-                Status.ERROR_INDEX + self.package.failures.index(node) if kind == "index" else Status.ERROR_SIZES
-                for kind, node in failures
-            ]
-            # With no failure, a measured size has gone beyond the capacity.
-            status = (table(k, [Status.ERROR_SIZES, *statuses]) + self.get(Register.FAILURE)).load().cast(I32)
-            if self.executable.rollback is not None:
-                self.set(Register.POSITION, self.executable.rollback)
-                self.set(Register.TASK, 0)
-                self.set(Register.FAILURE, 0)
-                self.until_stopped()
-            k.give(status)
+        status = k.variable(Status.OK)
+        with k.when(self.until_stopped().ne(format.Status.DONE)):
+            status.store((self.statuses() + self.get(Register.FAILURE)).load())
+        with k.otherwise():
+            self.write_shapes()
+            for tensor, size, bound in measured:
+                with k.when(_is_short(tensor, self.get(size)) | is_null((tensor + Field.DATA).load())):
+                    shortage = k.select(self.get(size) > bound, k.value(Status.ERROR_CAPACITY), Status.ERROR_MEMORY)
+                    status.store(k.select(self.get(size) > 0, shortage, status.load()))
+        with k.when(status.load().ne(Status.OK)):
+            self.roll_back()
+            k.give(status.load().cast(I32))
+
+    def statuses(self) -> Value:
+        """A table of them, by a failure's number. With no failure, the interpreter has asked for more memory."""
+        statuses = (
+            Status.ERROR_INDEX + self.package.failures.index(node) if kind == "index" else Status.ERROR_SIZES
+            for kind, node in self.executable.failures
+        )
+        return table(self.k, [Status.ERROR_CAPACITY, *statuses])
+
+    def roll_back(self) -> None:
+        if self.executable.rollback is not None:
+            self.set(Register.POSITION, self.executable.rollback)
+            self.set(Register.TASK, 0)
+            self.set(Register.FAILURE, 0)
+            self.until_stopped()
 
     def until_stopped(self) -> Value:
         k, status = self.k, self.k.variable(0)
@@ -198,7 +211,6 @@ class Attempt:
 
     def deliver(self, new_state: Value) -> None:
         k = self.k
-        self.write_shapes()
         for tensor, x in self.outputs:
             if x.in_slot:
                 memory = (self.slots + self.get(x.register) * len(SlotWord) + SlotWord.MEMORY).load()

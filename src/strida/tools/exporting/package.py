@@ -20,6 +20,7 @@ from strida.tools.exporting.planning import NativePlan, WholePlanner
 class Status(enum.IntEnum):
     """What the C functions return."""
 
+    ERROR_CAPACITY = -1  # below the others, as ERROR_INDEX has all the numbers above
     OK = 0
     ERROR_ARGUMENT = enum.auto()
     ERROR_SIZES = enum.auto()
@@ -45,7 +46,7 @@ class Packed:
 
 class Package:
     def __init__(self, model: Model, examples: Sequence[Example], target: Target, capacity: int) -> None:
-        self.target, self.inputs, self.outputs = target, model.inputs, model.outputs
+        self.target, self.inputs, self.outputs, self.capacity = target, model.inputs, model.outputs, capacity
         self.example = examples[0].arrays
         self.plans: list[NativePlan] = []
         executor, folded = session_of(model).compiled.executor, dict[str, Array]()

@@ -13,15 +13,16 @@ from strida.codegen.driver import generate
 from strida.codegen.kernel.llvm import Function
 from strida.errors import InputError, UnsupportedError
 from strida.executable.assembler import assemble
-from strida.executable.format import Executable
+from strida.executable.format import MAX_ARGUMENTS, Executable, SlotWord
 from strida.ir import guards
 from strida.ir.dtypes import Array
 from strida.ir.guards import NeedsValue
 from strida.ir.lowered import Conditions
 from strida.ir.primitives import Input
-from strida.ir.sizes import hint, varies_in_run
+from strida.ir.sizes import hint, measured_in, varies_in_run
 from strida.ir.tensor import Tensor
 from strida.limits import PHYSICAL_MEMORY
+from strida.ops.known import LARGEST_LOADED
 from strida.ops.registry import host_step_of, lowering_of
 from strida.runtime.executor import Executor
 from strida.runtime.plan import Plan
@@ -36,6 +37,11 @@ class NativePlan:
     outputs: list[Tensor]  # the model's, then the new state
     executable: Executable
     functions: dict[str, Function]
+
+    @property
+    def stack_bytes(self) -> int:
+        """Of the registers, the table of slots and a kernel's arguments."""
+        return 8 * (len(self.executable.registers) + len(SlotWord) * len(self.executable.slots) + MAX_ARGUMENTS)
 
     def describe(self, inputs: Collection[str]) -> str:
         """The calls that it covers. State shows only where the plan depends on its content."""
@@ -52,13 +58,14 @@ class WholePlanner(Planner):
     def __init__(self, executor: Executor, example: Example, values: Mapping[str, Array]) -> None:
         super().__init__(executor.analysis, values, dict(executor.hints), native_flow=True)
         self.example = example
-        self.withheld: dict[str, str] = {}  # by a node's label, the input whose content it asked for in vain
+        self.withheld: dict[tuple[str, str], None] = {}  # a node's label, and an input that it asked for in vain
 
     def native_plan(self, target: Target, capacity: int, folded: dict[str, Array]) -> NativePlan:
         """Adds its constants to `folded`, by digest."""
         with self.lowering(0, Run(CancellationToken(), PHYSICAL_MEMORY), cautious=False) as (plan, lowered):
             if not plan.is_whole_graph:
                 self._refuse(plan)
+            self._check_expectations()
             outputs = [x for _, x in lowered.outputs]
             self._check_state(outputs)
             code = generate(lowered, [CpuPipeline(target)])
@@ -78,8 +85,21 @@ class WholePlanner(Planner):
         pending = (
             node for node in self.analysis.graph.nodes if self.environment.tensors.keys().isdisjoint(node.outputs)
         )
-        self.withheld[next((node.label for node in pending if not self.analysis.is_folded(node)), "")] = buffer.name
+        label = next((node.label for node in pending if not self.analysis.is_folded(node)), "")
+        self.withheld[label, buffer.name] = None
         raise NeedsValue(f"it must know the content of {buffer.name!r}")
+
+    def _check_expectations(self) -> None:
+        """A plan may expect more of withheld content than the operator does, as that a shape holds no -1.
+
+        A run in Python would then make another plan. C could only fail, so it is better to ask for an example now.
+        """
+        askers = {name: label for label, name in reversed(self.withheld)}
+        for (_, buffer, _), size in self.context.loaded.items():
+            if isinstance(buffer, Input) and buffer.name in askers:
+                expected = {guard.size for guard in self.guards if measured_in(guard.size) & measured_in(size)}
+                if expected - {LARGEST_LOADED + size, LARGEST_LOADED - size}:
+                    _ask_for_example(askers[buffer.name], buffer.name)
 
     def _check_state(self, outputs: Sequence[Tensor]) -> None:
         for name, new in zip(reversed(self.analysis.graph.state), reversed(outputs), strict=False):
@@ -96,11 +116,17 @@ class WholePlanner(Planner):
         if plan.end == len(self.analysis.graph.nodes):
             raise UnsupportedError("cannot export a model whose outputs or state are not all tensors of numbers")
         first, *rest = self.analysis.graph.nodes[plan.end :]
-        if name := self.withheld.get(first.label):
-            raise InputError(f"{first.label}: the content of {name!r} decides a shape; give an example of it")
+        if name := dict(self.withheld.keys()).get(first.label):
+            _ask_for_example(first.label, name)
         on_host = [n for n in rest if host_step_of(n) and not lowering_of(n) and not self.analysis.is_folded(n)]
-        others = f" Nor can it export {', '.join(node.label for node in on_host)}." if on_host else ""
+        labels = ", ".join(node.label for node in [first, *on_host])
+        names = ", ".join(dict.fromkeys(repr(name) for _, name in self.withheld))
+        advice = f"An example of {names} may settle that. " if names and not plan.then_host else ""
         raise UnsupportedError(
-            f"cannot export {first.label}, as exported code is one plan, and {plan.why_it_ends}.{others} "
-            "Load the model with outputs=[...] to export the part before that"
+            f"cannot export {labels}: exported code is one plan, which would end at {first.label} as "
+            f"{plan.why_it_ends}. {advice}Load the model with outputs=[...] to export the part before that"
         )
+
+
+def _ask_for_example(label: str, name: str) -> NoReturn:
+    raise InputError(f"{label}: the content of {name!r} decides a shape; give an example of it")

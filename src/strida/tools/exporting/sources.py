@@ -50,6 +50,8 @@ def header(package: Package, name: str, cpu: str) -> str:
         statuses=_rows(f"{name.upper()}_{status.name} = {status.value}" for status in Status),
         inputs=_rows([*inputs, "{NULL, NULL, 0, 0, {0}, 0, 0}"]),
         outputs=_rows([*outputs, "{NULL, NULL, 0, 0, {0}, 0, 0}"]),
+        stack_kib=max(plan.stack_bytes for plan in package.plans) // 1024 + 1,
+        capacity=package.capacity,
         messages=_rows((f'"{_escaped(message)}"' for message in messages), depth=2),
     )
 
