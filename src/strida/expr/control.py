@@ -7,12 +7,12 @@ from typing import Any
 
 from strida.errors import ModelError
 from strida.expr.expression import Expr, Operand
-from strida.expr.inference import Sketch, common_shape
 from strida.expr.promotion import as_expr, common_type
 from strida.expr.recording import record
-from strida.expr.steps import ARGUMENT, Block, Step, check_visible, current_block, entered
+from strida.expr.trace import ARGUMENT, TracedBlock, TracedOp, check_visible, current_block, entered
 from strida.ir.dtypes import BOOL
 from strida.ir.sizes import Shape
+from strida.ops.inference import AbstractValue, common_shape
 
 
 def cond(pred: Operand, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> Any:
@@ -21,7 +21,7 @@ def cond(pred: Operand, true_fn: Callable[[], Any], false_fn: Callable[[], Any])
     Both return one tensor, or a tuple or list of as many. They may differ in shape and in rank.
     """
     condition = _as_condition(pred)
-    blocks = Block(current_block()), Block(current_block())
+    blocks = TracedBlock(current_block()), TracedBlock(current_block())
     returned = []
     for block, function in zip(blocks, (true_fn, false_fn), strict=True):
         with entered(block):
@@ -36,9 +36,9 @@ def cond(pred: Operand, true_fn: Callable[[], Any], false_fn: Callable[[], Any])
         with entered(block):
             _finish(block, [as_expr(value, dtype) for value, dtype in zip(values, dtypes, strict=True)])
     pairs = zip(blocks[0].results, blocks[1].results, strict=True)
-    sketches = [Sketch(a.dtype, common_shape(a._sketch.shape, b._sketch.shape)) for a, b in pairs]
-    step = Step("If", [condition], {"then_branch": blocks[0], "else_branch": blocks[1]})
-    results = _record_like(step, sketches, blocks[0].results)
+    abstracts = [AbstractValue(a.dtype, common_shape(a._abstract.shape, b._abstract.shape)) for a, b in pairs]
+    traced = TracedOp("If", [condition], {"then_branch": blocks[0], "else_branch": blocks[1]})
+    results = _record_like(traced, abstracts, blocks[0].results)
     return tuple(results) if isinstance(returned[0], tuple | list) else results[0]
 
 
@@ -52,16 +52,18 @@ def while_loop(
     initial = [as_expr(value) for value in _as_list(loop_vars)]
     if not initial:
         raise ModelError("a loop needs at least one value to carry")
-    shapes = starts = [x._sketch.shape for x in initial]
+    shapes = starts = [x._abstract.shape for x in initial]
     while True:
         body = _trace(initial, shapes, lambda *values: _next_values(values, _as_list(body_fn(*values))))
-        wider = list(map(_widened, starts, shapes, (x._sketch.shape for x in body.results)))
+        wider = list(map(_widened, starts, shapes, (x._abstract.shape for x in body.results)))
         if wider == shapes:
             break
         shapes = wider
     test = _trace(initial, shapes, lambda *values: [_as_condition(cond_fn(*values))])
-    sketches = [Sketch(x.dtype, common_shape(x._sketch.shape, shape)) for x, shape in zip(initial, shapes, strict=True)]
-    return tuple(_record_like(Step("While", initial, {"cond": test, "body": body}), sketches, initial))
+    abstracts = [
+        AbstractValue(x.dtype, common_shape(x._abstract.shape, shape)) for x, shape in zip(initial, shapes, strict=True)
+    ]
+    return tuple(_record_like(TracedOp("While", initial, {"cond": test, "body": body}), abstracts, initial))
 
 
 def _as_list(values: Any) -> list[Any]:
@@ -72,30 +74,30 @@ def _as_list(values: Any) -> list[Any]:
 
 def _as_condition(value: Operand) -> Expr:
     x = as_expr(value, BOOL)
-    shape = x._sketch.shape
+    shape = x._abstract.shape
     if any(isinstance(size, int) and size != 1 for size in shape or ()):
         raise ModelError(f"a condition is a single value, not the shape {list(x.shape)}; use any(), all() or where")
     return x if shape == () else x.reshape(())
 
 
-def _finish(block: Block, results: Sequence[Expr]) -> None:
+def _finish(block: TracedBlock, results: Sequence[Expr]) -> None:
     for x in results:
         check_visible(x, block)
     block.results = results
 
 
-def _record_like(step: Step, sketches: Sequence[Sketch], models: Sequence[Expr]) -> list[Expr]:
-    results = record(step, sketches)
+def _record_like(traced: TracedOp, abstracts: Sequence[AbstractValue], models: Sequence[Expr]) -> list[Expr]:
+    results = record(traced, abstracts)
     for x, model in zip(results, models, strict=True):
         x._layout = model.layout
     return results
 
 
-def _trace(initial: Sequence[Expr], shapes: Sequence[Shape | None], function: Callable[..., list[Expr]]) -> Block:
-    block = Block(current_block())
+def _trace(initial: Sequence[Expr], shapes: Sequence[Shape | None], function: Callable[..., list[Expr]]) -> TracedBlock:
+    block = TracedBlock(current_block())
     with entered(block):
-        sketches = [Sketch(x.dtype, shape) for x, shape in zip(initial, shapes, strict=True)]
-        block.arguments = _record_like(Step(ARGUMENT), sketches, initial)
+        abstracts = [AbstractValue(x.dtype, shape) for x, shape in zip(initial, shapes, strict=True)]
+        block.arguments = _record_like(TracedOp(ARGUMENT), abstracts, initial)
         _finish(block, function(*block.arguments))
     return block
 

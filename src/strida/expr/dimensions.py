@@ -10,11 +10,11 @@ import numpy as np
 
 from strida.errors import ModelError
 from strida.expr.expression import Expr
-from strida.expr.inference import Sketch, open_size
 from strida.expr.recording import apply, const, record
-from strida.expr.steps import Step
+from strida.expr.trace import TracedOp
 from strida.ir.dtypes import INT64, Array, DType, is_integer, onnx_number
 from strida.ir.sizes import Size, Sym
+from strida.ops.inference import AbstractValue, open_size
 
 Dim: TypeAlias = "int | OpenSize | Expr"
 Dims: TypeAlias = "Sequence[Dim] | Array"
@@ -69,12 +69,14 @@ class OpenSize(str):
 
 
 def shape_of(x: Expr) -> tuple[int | OpenSize, ...]:
-    if (shape := x._sketch.shape) is None:
+    if (shape := x._abstract.shape) is None:
         raise ModelError(f"the number of axes of {x!r} depends on the run; reshape it first")
 
     def public(axis: int, size: Size) -> int | OpenSize:
         def scalar() -> Expr:
-            return apply("Gather", record(Step("Shape", [x]), [Sketch(INT64, (len(shape),))])[0], const(axis))
+            return apply(
+                "Gather", record(TracedOp("Shape", [x]), [AbstractValue(INT64, (len(shape),))])[0], const(axis)
+            )
 
         return size if isinstance(size, int) else OpenSize(size, scalar)
 
@@ -98,21 +100,21 @@ def size_scalar(size: Dim) -> Expr:
     x = size._scalar() if isinstance(size, OpenSize) else size
     if not isinstance(x, Expr) or not is_integer(x.dtype) or x.ndim:
         raise ModelError(f"a size is an integer, an entry of a .shape or an integer scalar expression, not {size!r}")
-    if x._sketch.array is not None:
-        return const(x._sketch.array, INT64)
-    elements = (size._size if isinstance(size, OpenSize) else open_size(),)
-    return record(Step("Identity", [cast(x, INT64)]), [Sketch(INT64, (), elements=elements)])[0]
+    if x._abstract.array is not None:
+        return const(x._abstract.array, INT64)
+    elements = (size._size if isinstance(size, OpenSize) else open_size(signed=True),)
+    return record(TracedOp("Identity", [cast(x, INT64)]), [AbstractValue(INT64, (), elements=elements)])[0]
 
 
 def size_vector(sizes: Dim | Dims) -> Expr:
     scalars = [size_scalar(size) for size in as_dims(sizes)]
     elements = tuple(
-        x._sketch.elements[0] if x._sketch.elements else np.asarray(x._sketch.array).item() for x in scalars
+        x._abstract.elements[0] if x._abstract.elements else np.asarray(x._abstract.array).item() for x in scalars
     )
     if all(isinstance(size, int) for size in elements):
         return const(np.array(elements, INT64))
     parts = [apply("Unsqueeze", x, const([0])) for x in scalars]
-    return record(Step("Concat", parts, {"axis": 0}), [Sketch(INT64, (len(parts),), elements=elements)])[0]
+    return record(TracedOp("Concat", parts, {"axis": 0}), [AbstractValue(INT64, (len(parts),), elements=elements)])[0]
 
 
 def as_axes(axes: int | Sequence[int], rank: int) -> list[int]:

@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from strida import expr
 from strida.errors import ModelError
-from strida.expr.inference import Sketch
-from strida.expr.steps import Step
+from strida.expr.trace import TracedOp
 from strida.ir.dtypes import Array, DType
 from strida.ir.graph import Graph
+from strida.ops.inference import AbstractValue
 
 if TYPE_CHECKING:
     from strida.expr.dimensions import Dim, Dims, OpenSize
@@ -35,16 +35,16 @@ def _binary(name: str, reflected: bool = False) -> Callable[[Expr, Any], Expr]:
 class Expr:
     """A tensor that has not been computed yet. Make one with `input`, `const` or `parameter`."""
 
-    __slots__ = ("_layout", "_names", "_sketch", "_step")
+    __slots__ = ("_abstract", "_layout", "_names", "_traced")
     __array_ufunc__ = None  # makes an array on the left of an operator defer to this class
 
-    def __init__(self, step: Step, sketch: Sketch, layout: Layout) -> None:
-        self._step, self._sketch, self._layout = step, sketch, layout
+    def __init__(self, traced: TracedOp, abstract: AbstractValue, layout: Layout) -> None:
+        self._traced, self._abstract, self._layout = traced, abstract, layout
         self._names: list[str] = []
 
     @property
     def dtype(self) -> DType:
-        return self._sketch.dtype
+        return self._abstract.dtype
 
     @property
     def shape(self) -> tuple[int | OpenSize, ...]:
@@ -79,7 +79,7 @@ class Expr:
         return expr.splicing.splice(graph, inputs)
 
     def __repr__(self) -> str:
-        shape = "of any shape" if self._sketch.shape is None else list(self._sketch.shape)
+        shape = "of any shape" if self._abstract.shape is None else list(self._abstract.shape)
         name = f" {self.name!r}" if self.name else ""
         return f"<Expr{name} {self.dtype} {shape}{'' if self.layout == 'NCHW' else ' ' + self.layout}>"
 

@@ -10,12 +10,12 @@ import numpy as np
 from strida.errors import ModelError
 from strida.expr.dimensions import Dim, OpenSize, size_vector
 from strida.expr.expression import Expr
-from strida.expr.inference import Sketch, open_size
 from strida.expr.promotion import as_expr
 from strida.expr.recording import apply, const, record
 from strida.expr.shapes import expand_dims, stack, transpose
-from strida.expr.steps import Step
+from strida.expr.trace import TracedOp
 from strida.ir.dtypes import BOOL, INT64, is_integer
+from strida.ops.inference import AbstractValue, open_size
 
 _END = 2**63 - 1  # ONNX clamps the bounds of a slice
 
@@ -84,14 +84,14 @@ def _axes_taken(item: Any) -> int:
 def _true_positions(mask: Expr, sizes: Sequence[Dim]) -> list[Expr]:
     if any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(mask.shape, sizes, strict=False)):
         raise ModelError(f"the mask {list(mask.shape)} does not fit the axes {list(sizes[: mask.ndim])}")
-    if mask._sketch.array is not None:
-        return [const(row) for row in np.nonzero(mask._sketch.array)]
-    return list(record(Step("NonZero", [mask]), [Sketch(INT64, (mask.ndim, open_size()))])[0])
+    if mask._abstract.array is not None:
+        return [const(row) for row in np.nonzero(mask._abstract.array)]
+    return list(record(TracedOp("NonZero", [mask]), [AbstractValue(INT64, (mask.ndim, open_size()))])[0])
 
 
 def _checked(index: Expr, size: int | OpenSize) -> Expr:
     """Constants are checked here, and the rest when the model runs."""
-    array = index._sketch.array
+    array = index._abstract.array
     if array is not None and isinstance(size, int) and (outside := array[(array < -size) | (array >= size)]).size:
         raise ModelError(f"the index {outside[0]} is out of range for an axis of size {size}")
     return as_expr(index, INT64)

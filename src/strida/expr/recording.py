@@ -1,4 +1,4 @@
-"""Records new steps: the inputs, constants and parameters that a graph starts from, and operators applied to them."""
+"""Records the inputs, constants and parameters that a graph starts from, and operators applied to them."""
 
 from __future__ import annotations
 
@@ -8,17 +8,15 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from strida.errors import ModelError, StridaError, UnsupportedError
+from strida.errors import ModelError, UnsupportedError
 from strida.expr.expression import Expr, Layout
-from strida.expr.inference import Sketch, infer, open_size
-from strida.expr.steps import CONSTANT, INPUT, PARAMETER, Step
+from strida.expr.trace import CONSTANT, INPUT, PARAMETER, TracedOp
 from strida.ir import dtypes
 from strida.ir.dtypes import FLOAT32, FLOAT64, Array, DType
-from strida.ir.graph import Graph, Node
 from strida.ir.sizes import Size
-from strida.ir.tensor import Tensor
-from strida.ops.lowering import Environment, GraphAnalysis, lower_node
+from strida.ops.inference import AbstractValue, infer_node, open_size
 
+SHORTEST_AXIS = 1  # shapes are stated for open axes that are not empty, so that x[-1:] has the length 1
 _REARRANGING = ("Reshape", "Transpose")  # after these, a layout no longer says which axis is which
 
 
@@ -38,15 +36,15 @@ def input(
 
     if isinstance(shape, int | str):
         shape = (shape,)
-    sketch = Sketch(as_dtype(dtype), tuple(size(axis, given) for axis, given in enumerate(shape)))
-    return record(Step(INPUT, block=None), [sketch], layout)[0].named(name)
+    abstract = AbstractValue(as_dtype(dtype), tuple(size(axis, given) for axis, given in enumerate(shape)))
+    return record(TracedOp(INPUT, block=None), [abstract], layout)[0].named(name)
 
 
 def const(value: ArrayLike, dtype: DTypeLike | None = None, *, layout: Layout = "NCHW") -> Expr:
     """A copy of `value`. Python's floats become float32 and its integers int64; an array keeps its type."""
     array = _as_array(value, dtype)
-    step = Step(CONSTANT, attributes={"value": array}, block=None)
-    return record(step, [Sketch(array.dtype, array.shape, array)], layout)[0]
+    traced = TracedOp(CONSTANT, attributes={"value": array}, block=None)
+    return record(traced, [AbstractValue(array.dtype, array.shape, array)], layout)[0]
 
 
 def parameter(
@@ -54,7 +52,9 @@ def parameter(
 ) -> Expr:
     """A weight. It becomes state, which starts as `value`, if it is in the `updates` of `strida.build`."""
     array = _as_array(value, dtype)
-    (x,) = record(Step(PARAMETER, attributes={"value": array}, block=None), [Sketch(array.dtype, array.shape)], layout)
+    (x,) = record(
+        TracedOp(PARAMETER, attributes={"value": array}, block=None), [AbstractValue(array.dtype, array.shape)], layout
+    )
     return x if name is None else x.named(name)
 
 
@@ -83,9 +83,9 @@ def check_layout(layout: Layout) -> Layout:
     return layout
 
 
-def record(step: Step, sketches: Sequence[Sketch], layout: Layout = "NCHW") -> list[Expr]:
-    """The outputs of a step whose types are already known."""
-    step.outputs = outputs = [Expr(step, sketch, check_layout(layout)) for sketch in sketches]
+def record(traced: TracedOp, abstracts: Sequence[AbstractValue], layout: Layout = "NCHW") -> list[Expr]:
+    """The outputs of an operator whose types are already known."""
+    traced.outputs = outputs = [Expr(traced, abstract, check_layout(layout)) for abstract in abstracts]
     return list(outputs)
 
 
@@ -97,29 +97,9 @@ def apply(op: str, *inputs: Expr | None, **attributes: Any) -> Expr:
 def apply_many(op: str, count: int, *inputs: Expr | None, **attributes: Any) -> list[Expr]:
     while inputs[-1] is None:
         inputs = inputs[:-1]
-    step, present = Step(op, inputs, attributes), [x for x in inputs if x is not None]
-    node = Node(op, ["" if x is None else "x" for x in inputs], ["y"] * count, attributes)
-
-    def lower(tensors: list[Tensor]) -> list[Tensor]:
-        remaining = iter(tensors)
-        return lower_node(node, [None if x is None else next(remaining) for x in inputs], _inline)[:count]
-
-    try:
-        sketches = infer(lower, [x._sketch for x in present])
-    except StridaError as error:
-        raise type(error)(str(error).replace(node.label, op, 1)) from None
-    if any(x._sketch.shape is None for x in present) and not _decides_rank(step):
-        sketches = [sketch._replace(shape=None) for sketch in sketches]
-    rank = len(sketches[0].shape or ())
-    tagged = [x.layout for x in present if x.layout != "NCHW" and len(x._sketch.shape or ()) == rank]
-    return record(step, sketches, tagged[0] if tagged and op not in _REARRANGING else "NCHW")
-
-
-def _decides_rank(step: Step) -> bool:
-    reduces_all = step.op.startswith("Reduce") and len(step.inputs) == 1 and not step.attributes["keepdims"]
-    return reduces_all or step.op == "Reshape"
-
-
-def _inline(function: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
-    nothing: dict[str, Tensor] = {}
-    return Environment(GraphAnalysis(function), nothing.__getitem__).call(arguments)
+    traced = TracedOp(op, inputs, attributes)
+    abstracts = infer_node(op, [None if x is None else x._abstract for x in inputs], attributes, count, SHORTEST_AXIS)
+    present = [x for x in inputs if x is not None]
+    rank = len(abstracts[0].shape or ())
+    tagged = [x.layout for x in present if x.layout != "NCHW" and len(x._abstract.shape or ()) == rank]
+    return record(traced, abstracts, tagged[0] if tagged and op not in _REARRANGING else "NCHW")

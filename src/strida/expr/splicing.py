@@ -7,16 +7,14 @@ from typing import Any
 
 from strida.errors import InputError, StridaError, UnsupportedError
 from strida.expr.expression import Expr
-from strida.expr.inference import Sketch, infer, open_size, stand_in
 from strida.expr.promotion import as_expr
-from strida.expr.recording import const, record
-from strida.expr.steps import MODEL, Step, current_block
+from strida.expr.recording import SHORTEST_AXIS, const, record
+from strida.expr.trace import MODEL, TracedOp, current_block
 from strida.ir.dtypes import is_float
 from strida.ir.graph import Graph, TensorInfo
 from strida.ir.sizes import Sym
-from strida.ir.tensor import Tensor
 from strida.ops.context import NeedsHost
-from strida.ops.lowering import Environment, GraphAnalysis
+from strida.ops.inference import AbstractValue, infer_graph, open_size
 from strida.runtime.inputs import as_array, describe
 
 
@@ -30,13 +28,15 @@ def splice(graph: Graph, inputs: Mapping[str, Any]) -> list[Expr]:
     if graph.state and current_block() is not None:
         raise UnsupportedError("a model that has state cannot be called inside a branch or loop")
     arguments = [_argument(info, inputs[info.name]) for info in graph.inputs]
-    return record(Step(MODEL, arguments, {"graph": graph}), _output_sketches(graph, [x._sketch for x in arguments]))
+    return record(
+        TracedOp(MODEL, arguments, {"graph": graph}), _abstract_outputs(graph, [x._abstract for x in arguments])
+    )
 
 
 def _argument(info: TensorInfo, value: Any) -> Expr:
     if not isinstance(value, Expr):
         return const(as_array(info, value))
-    shape, dtype = value._sketch.shape, value.dtype if info.dtype is None else info.dtype
+    shape, dtype = value._abstract.shape, value.dtype if info.dtype is None else info.dtype
     fits = dtype == value.dtype or is_float(dtype) or (dtype.kind in "iu" and not is_float(value.dtype))
     if shape is not None and info.shape is not None:
         fixed = [(a, b) for a, b in zip(shape, info.shape, strict=False) if isinstance(a, int) and isinstance(b, int)]
@@ -46,16 +46,11 @@ def _argument(info: TensorInfo, value: Any) -> Expr:
     return as_expr(value, dtype)
 
 
-def _output_sketches(graph: Graph, arguments: Sequence[Sketch]) -> list[Sketch]:
+def _abstract_outputs(graph: Graph, arguments: Sequence[AbstractValue]) -> list[AbstractValue]:
     """By lowering the whole model where that works in one piece, else from what the model declares."""
-    analysis = GraphAnalysis(graph)
-
-    def state(name: str) -> Tensor:
-        return stand_in(graph.initializers[name].dtype, graph.initializers[name].shape)
-
     if all(x.shape is not None for x in arguments):
         try:
-            return infer(lambda tensors: Environment(analysis, state).call(tensors), arguments)
+            return infer_graph(graph, arguments, SHORTEST_AXIS)
         except NeedsHost:
             pass
         except StridaError:
@@ -65,8 +60,8 @@ def _output_sketches(graph: Graph, arguments: Sequence[Sketch]) -> list[Sketch]:
     return list(map(_declared, graph.outputs))
 
 
-def _declared(info: TensorInfo) -> Sketch:
+def _declared(info: TensorInfo) -> AbstractValue:
     if info.dtype is None:
         raise UnsupportedError(f"the model does not declare the type of {info.name!r}, and it cannot be worked out")
     shape = None if info.shape is None else tuple(size if isinstance(size, int) else open_size() for size in info.shape)
-    return Sketch(info.dtype, shape)
+    return AbstractValue(info.dtype, shape)

@@ -78,14 +78,15 @@ def _indices(x: Expr, key: Key, depth: int) -> tuple[dict[int, Expr], int]:
 
 
 def _places(x: Expr, axis: int, part: slice) -> Expr:
-    size, count = x.shape[axis], sliced(x, {axis: part}).shape[axis]
+    size, count = size_scalar(x.shape[axis]), sliced(x, {axis: part}).shape[axis]
     first: Operand
     if part.start is None:
         first = 0 if part.step > 0 else size - 1
     else:
         start = size_scalar(part.start)
         first = clip(start + as_expr(start < 0, INT64) * size, 0, size - 1)
-    return arange(count) * part.step + first
+    places: Expr = arange(count) * part.step + first
+    return places
 
 
 def _fitted(values: Expr, shape: list[Any]) -> Expr:

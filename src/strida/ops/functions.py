@@ -1,11 +1,12 @@
-"""Operators that ONNX defines as functions of other operators, and the check that a model needs nothing else."""
+"""What ONNX's definitions say: which operators are functions of others, and which nodes are valid."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from strida.errors import UnsupportedError
+from strida.errors import ModelError, UnsupportedError
+from strida.ir.dtypes import Array
 from strida.ir.graph import Graph, Node, TensorInfo
 from strida.ops.registry import host_step_of, lowering_of
 
@@ -40,20 +41,35 @@ def _schema(node: Node) -> OpSchema | None:
 
 def violation(node: Node, inputs: Sequence[TensorInfo | None]) -> str | None:
     """What is wrong with the node, by ONNX's own checks or by what its operator's function takes."""
-    import onnx
+    from onnx import defs
 
-    from strida.proto.encoding import Encoder, type_proto
-
-    if not onnx.defs.has(node.op, node.opset, node.domain) or node.subgraphs():
+    if not defs.has(node.op, node.opset, node.domain) or node.subgraphs():
         operator = lowering_of(node) or host_step_of(node)
         return operator.misuse(node) if operator else None
-    types = {name: type_proto(info) for name, info in zip(node.inputs, inputs, strict=True) if info}
-    schema = onnx.defs.get_schema(node.op, node.opset, node.domain)
     try:
-        onnx.shape_inference.infer_node_outputs(schema, Encoder().node(node), types)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, TypeError, ValueError) as error:
-        return str(error).splitlines()[0]
+        declared_outputs(node, inputs, {})
+    except ModelError as error:
+        return str(error)
     return None
+
+
+def declared_outputs(
+    node: Node, inputs: Sequence[TensorInfo | None], constants: Mapping[str, Array]
+) -> dict[str, TensorInfo]:
+    """What the operator's definition says of the node's outputs. Raises ModelError if the node breaks it."""
+    import onnx
+
+    from strida.proto.decoding import Decoder
+    from strida.proto.encoding import Encoder, type_proto
+
+    types = {name: type_proto(info) for name, info in zip(node.inputs, inputs, strict=True) if info}
+    schema, encoder = onnx.defs.get_schema(node.op, node.opset, node.domain), Encoder()
+    contents = {name: encoder.weight(name, array) for name, array in constants.items()}
+    try:
+        found = onnx.shape_inference.infer_node_outputs(schema, encoder.node(node), types, contents)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, TypeError, ValueError) as error:
+        raise ModelError(str(error).splitlines()[0]) from error
+    return {name: Decoder({}).info(name, proto) for name, proto in found.items()}
 
 
 def expand(node: Node, inputs: Sequence[TensorInfo | None]) -> Graph:

@@ -8,10 +8,10 @@ from dataclasses import replace
 from strida.errors import ModelError
 from strida.formats.mnn import translation
 from strida.formats.mnn.emitter import Emitter
-from strida.formats.mnn.inference import Value, either
 from strida.formats.mnn.records import Record
 from strida.formats.mnn.registry import Op, operator_name, translates
 from strida.formats.mnn.scope import GraphScope
+from strida.formats.mnn.values import Value, either
 from strida.ir.dtypes import BOOL, INT32, INT64
 from strida.ir.graph import OWN_DOMAIN
 

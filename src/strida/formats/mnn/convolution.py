@@ -8,12 +8,12 @@ import numpy as np
 
 from strida.errors import LimitError, ModelError, UnsupportedError
 from strida.formats.mnn.emitter import END, Emitter
-from strida.formats.mnn.inference import Value
 from strida.formats.mnn.padding import EXPLICIT, SAME, VALID, check_unpadded, listed_pads
 from strida.formats.mnn.quantization import dequantize, quantize
 from strida.formats.mnn.records import Record
 from strida.formats.mnn.registry import Op, translates
 from strida.formats.mnn.schema import DATA_TYPES
+from strida.formats.mnn.values import Value
 from strida.formats.mnn.weights import convolution_weights, dequantized, shaped
 from strida.formats.windows import spans, split_evenly
 from strida.ir.dtypes import FLOAT32, INT8, is_float

@@ -10,10 +10,10 @@ import numpy as np
 from strida.errors import ModelError
 from strida.formats import detection
 from strida.formats.mnn.emitter import END, Emitter
-from strida.formats.mnn.inference import Value
 from strida.formats.mnn.records import Record
 from strida.formats.mnn.registry import Op, translates
 from strida.formats.mnn.schema import Layout
+from strida.formats.mnn.values import Value
 from strida.formats.mnn.weights import shaped
 from strida.ir.dtypes import FLOAT32, INT32, INT64, Array
 

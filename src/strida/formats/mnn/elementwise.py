@@ -9,9 +9,9 @@ from functools import reduce
 import numpy as np
 
 from strida.formats.mnn.emitter import Emitter
-from strida.formats.mnn.inference import Value
 from strida.formats.mnn.registry import Op, choose, translates
 from strida.formats.mnn.schema import DATA_TYPES
+from strida.formats.mnn.values import Value
 from strida.formats.mnn.weights import along_channels, runtime_dtype, stored
 from strida.ir.dtypes import BOOL, FLOAT32, INT32, is_float
 

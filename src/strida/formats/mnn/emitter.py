@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,12 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from strida.errors import ModelError
-from strida.formats.mnn.inference import TensorArray, Type, Value, folded, result_types
+from strida.errors import ModelError, StridaError
 from strida.formats.mnn.schema import Layout
+from strida.formats.mnn.values import TensorArray, Value
 from strida.ir.dtypes import BOOL, INT64, Array, DType, onnx_number
 from strida.ir.graph import Graph, TensorInfo
 from strida.ir.graph_builder import GraphBuilder
+from strida.ops.inference import AbstractValue, as_declared, infer_node, map_sizes, open_size
 
 # A number takes the type of the node's first tensor, a list becomes int64, and None is an omitted input.
 Operand = Value | Array | float | list[int] | None
@@ -69,11 +71,13 @@ class Emitter:
             inputs.pop()
         attributes = {key: value for key, value in attributes.items() if value is not None}
         layout = first.layout if first else Layout.NCHW
-        if (content := folded(op, inputs, attributes)) is not None:
-            return [self.constant(content, layout=layout)]
-        types = self._types(op, inputs, count, attributes)
+        results = self._infer(op, inputs, count, attributes)
+        if all(x.array is not None for x in results):
+            return [self.constant(np.asarray(x.array), layout=layout) for x in results]
         names = self.builder.multi(op, count, *[x.name if x else None for x in inputs], **attributes)
-        return [Value(name, dtype, shape, layout) for name, (dtype, shape) in zip(names, types, strict=True)]
+        named = {open_size(size): size for x in inputs if x for size in x.shape or () if isinstance(size, str)}
+        shapes = [map_sizes(lambda size: size if isinstance(size, int) else named.get(size), x.shape) for x in results]
+        return [Value(name, x.dtype, shape, layout) for name, x, shape in zip(names, results, shapes, strict=True)]
 
     def opaque(self, op: str, inputs: Sequence[Value], results: Sequence[Value], **attributes: Any) -> list[Value]:
         """Adds a node with subgraphs or sequences, whose results the caller knows to be like `results`."""
@@ -89,14 +93,20 @@ class Emitter:
             return self.constant(operand)
         return self.constant(operand, first.dtype if first and not isinstance(operand, list) else INT64)
 
-    def _types(self, op: str, inputs: list[Value | None], count: int, attributes: dict[str, Any]) -> list[Type]:
+    def _infer(
+        self, op: str, inputs: list[Value | None], count: int, attributes: dict[str, Any]
+    ) -> list[AbstractValue]:
+        operands = [None if x is None else x.abstract(f"?{place}") for place, x in enumerate(inputs)]
         try:
-            return result_types(op, inputs, count, attributes)
-        except ModelError:
+            return infer_node(op, operands, attributes, count)
+        except StridaError as error:
+            # Errors wait for the run, unless the definition shows them too: the search for open sizes may miss some.
+            with contextlib.suppress(ModelError):
+                return as_declared(op, operands, attributes, count)
             if not self._nested:
-                raise
-            # Sizes that do not fit are no error in a branch that is never taken.
-            return result_types(op, [x and replace(x, shape=None, array=None) for x in inputs], count, attributes)
+                raise ModelError(f"its inputs do not fit: {error}") from error
+        # Sizes that do not fit are no error in a branch that is never taken.
+        return as_declared(op, [x and AbstractValue(x.dtype, None) for x in operands], attributes, count)
 
     def cast(self, x: Value, dtype: DType) -> Value:
         """Booleans are held as int32, as in MNN; turning one back costs no node."""

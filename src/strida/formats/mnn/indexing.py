@@ -8,8 +8,8 @@ import numpy as np
 
 from strida.errors import ModelError, UnsupportedError
 from strida.formats.mnn.emitter import END, Emitter
-from strida.formats.mnn.inference import Value
 from strida.formats.mnn.registry import Op, choose, translates
+from strida.formats.mnn.values import Value
 from strida.ir.dtypes import BOOL, INT32, INT64
 
 _MASK_BITS = 32

@@ -6,8 +6,8 @@ import numpy as np
 
 from strida.errors import UnsupportedError
 from strida.formats.mnn.emitter import Emitter
-from strida.formats.mnn.inference import Value
 from strida.formats.mnn.registry import Op, choose, translates
+from strida.formats.mnn.values import Value
 from strida.formats.mnn.weights import along_channels, shaped, stored
 from strida.ir.dtypes import BOOL, FLOAT32, INT64, is_float
 

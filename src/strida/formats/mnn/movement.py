@@ -8,9 +8,9 @@ import numpy as np
 
 from strida.errors import UnsupportedError
 from strida.formats.mnn.emitter import END, Emitter
-from strida.formats.mnn.inference import Value
 from strida.formats.mnn.registry import Op, choose, translates
 from strida.formats.mnn.schema import Layout
+from strida.formats.mnn.values import Value
 from strida.formats.mnn.weights import blob, shaped
 from strida.ir.dtypes import INT32, INT64
 

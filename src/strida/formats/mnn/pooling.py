@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from strida.formats.mnn.emitter import Emitter
-from strida.formats.mnn.inference import Value
 from strida.formats.mnn.padding import EXPLICIT, SAME, check_unpadded, listed_pads
 from strida.formats.mnn.registry import Op, choose, translates
+from strida.formats.mnn.values import Value
 from strida.ir.dtypes import INT32
 
 _DEFAULT_COUNT, _INCLUDE_PADDING = 0, 1  # AvgPoolCountType

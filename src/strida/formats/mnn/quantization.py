@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from strida.formats.mnn.emitter import Emitter
-from strida.formats.mnn.inference import Value
 from strida.formats.mnn.records import Record
 from strida.formats.mnn.registry import Op, translates
+from strida.formats.mnn.values import Value
 from strida.formats.mnn.weights import along_channels
 from strida.ir.dtypes import FLOAT32, INT8, UINT8, Array, DType
 from strida.ir.graph import Graph, TensorInfo

@@ -10,10 +10,10 @@ import numpy as np
 
 from strida.errors import ModelError, UnsupportedError
 from strida.formats.mnn.emitter import Emitter
-from strida.formats.mnn.inference import Value
 from strida.formats.mnn.records import Record, item
 from strida.formats.mnn.registry import Op, operator_name, translates
 from strida.formats.mnn.translation import apply
+from strida.formats.mnn.values import Value
 from strida.formats.mnn.weights import runtime_dtype, shaped
 from strida.ir.dtypes import INT64, Array
 

@@ -24,13 +24,13 @@ from strida.formats.mnn import (  # noqa: F401
     tensor_arrays,
 )
 from strida.formats.mnn.emitter import Emitter, declared
-from strida.formats.mnn.inference import TensorArray, Value
 from strida.formats.mnn.quantization import dequantized_input, with_grid
 from strida.formats.mnn.records import Record, item
 from strida.formats.mnn.registry import TRANSLATORS, operator_name
 from strida.formats.mnn.schema import Layout
 from strida.formats.mnn.scope import GraphScope, Model
 from strida.formats.mnn.translation import translate
+from strida.formats.mnn.values import TensorArray, Value
 from strida.formats.mnn.weights import runtime_dtype
 from strida.ir.graph import SIZE_HINTS_KEY, Graph, TensorInfo
 from strida.ir.graph_builder import GraphBuilder, Names

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from strida.errors import UnsupportedError
 from strida.formats.mnn.emitter import END, Emitter
-from strida.formats.mnn.inference import Value
 from strida.formats.mnn.registry import Op, translates
+from strida.formats.mnn.values import Value
 
 
 @translates("LSTM", "RNN", params="LSTM")

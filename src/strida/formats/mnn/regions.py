@@ -8,9 +8,9 @@ import numpy as np
 
 from strida.errors import UnsupportedError
 from strida.formats.mnn.emitter import Emitter
-from strida.formats.mnn.inference import Value
 from strida.formats.mnn.records import Record
 from strida.formats.mnn.registry import Op, choose, translates
+from strida.formats.mnn.values import Value
 from strida.ir.dtypes import FLOAT32, INT64
 
 

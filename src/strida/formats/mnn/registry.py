@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from strida.errors import UnsupportedError
 from strida.formats.mnn.emitter import Emitter
-from strida.formats.mnn.inference import Value
 from strida.formats.mnn.records import Record
 from strida.formats.mnn.schema import BINARY_OPERATIONS, OP_TYPES, UNARY_OPERATIONS
 from strida.formats.mnn.scope import GraphScope
+from strida.formats.mnn.values import Value
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from strida.formats.mnn.emitter import END, Emitter
-from strida.formats.mnn.inference import Value
 from strida.formats.mnn.registry import Op, choose, translates
+from strida.formats.mnn.values import Value
 from strida.ir.dtypes import FLOAT32, INT64, is_float
 
 _NEAREST, _CUBIC = 1, 3  # Interp.resizeType

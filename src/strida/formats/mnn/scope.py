@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from strida.errors import ModelError
 from strida.formats.files import ModelFile
-from strida.formats.mnn.inference import Value
 from strida.formats.mnn.records import Record, item
+from strida.formats.mnn.values import Value
 
 
 @dataclass

@@ -13,9 +13,9 @@ import numpy as np
 
 from strida.errors import ModelError
 from strida.formats.mnn.emitter import Emitter
-from strida.formats.mnn.inference import Shape, TensorArray, Value, either
 from strida.formats.mnn.registry import Op, translates
 from strida.formats.mnn.schema import Layout
+from strida.formats.mnn.values import Shape, TensorArray, Value, either
 from strida.formats.mnn.weights import runtime_dtype
 from strida.ir.dtypes import BOOL, INT32, INT64
 

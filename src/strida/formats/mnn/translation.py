@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from strida.errors import LimitError, ModelError, StridaError
 from strida.formats.mnn.emitter import Emitter
-from strida.formats.mnn.inference import Value
 from strida.formats.mnn.quantization import rounded
 from strida.formats.mnn.records import Record, item
 from strida.formats.mnn.registry import TRANSLATORS, Op, operator_name
 from strida.formats.mnn.schema import Layout
 from strida.formats.mnn.scope import GraphScope
+from strida.formats.mnn.values import Value
 from strida.limits import MAX_NESTING
 
 # A subgraph is translated once for each use, so a small file could otherwise ask for exponential work.

@@ -9,10 +9,10 @@ import numpy as np
 
 from strida.errors import ModelError, UnsupportedError
 from strida.formats.mnn.emitter import Emitter
-from strida.formats.mnn.inference import Value
 from strida.formats.mnn.records import Record
 from strida.formats.mnn.registry import Op
 from strida.formats.mnn.schema import DATA_TYPES, Layout
+from strida.formats.mnn.values import Value
 from strida.ir.dtypes import FLOAT32, INT8, INT32, UINT8, Array, DType, named
 from strida.limits import check_fits_in_memory
 
