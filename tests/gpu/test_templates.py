@@ -10,7 +10,7 @@ from strida.codegen.gpu.templates import tiling
 from strida.ir.sizes import evaluate
 from strida.runtime.model import session_of
 from strida.tools import profile
-from tests.gpu.support import H100, agree, kernels_for, kinds, program_of
+from tests.gpu.support import calls_for, H100, agree, kernels_for, kinds, program_of
 from tests.kernel import test_masks as masks
 from tests.support import assert_same, parse, random, single
 
@@ -112,8 +112,9 @@ def test_fp16_halves_the_weights_and_what_lies_between_layers(gpu):
     models = [agree(gpu, data, {"x": random(256, 16)}, precision=precision) for precision in PRECISIONS]
     wide, narrow = ([block.size for block in program_of(m).constants.values()] for m in models)
     assert sum(narrow) * 2 == sum(wide)
-    wide, narrow = (program_of(m).steps[0].live_bytes for m in models)
-    assert narrow * 2 == wide == 256 * 512 * 4
+    for half, itemsize in ((None, 4), ("float16", 2)):
+        groups = calls_for(gpu.target, data, {"x": random(256, 16)}, half)
+        assert [group.write.dtype.itemsize for group in groups if 'Relu "on"' in group.origins] == [itemsize]
 
 
 @pytest.mark.parametrize("left", [np.int8, np.uint8])

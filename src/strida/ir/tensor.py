@@ -88,6 +88,7 @@ class Buffer:
     """A dense array and, in each subclass, the primitive that defines it."""
 
     pure: ClassVar[bool] = True  # the same operands always give the same content
+    overhangs: ClassVar[bool] = False  # its operands' views may reach past their buffers, where it does not read
     stored_bytes = 0  # of the weights behind a constant
 
     dtype: DType
@@ -287,9 +288,9 @@ class Tensor:
         return result
 
     def rounded(self, dtype: DTypeLike) -> Tensor:
-        """`cast`, where it is the model that asks for it."""
+        """`cast`, where it is the model that asks for it. Converters leave many casts that change no type."""
         result = self.cast(dtype)
-        if result.buffer not in (_unrounded.get() or ()):
+        if self.dtype == dtype or result.buffer not in (_unrounded.get() or ()):
             return result
         return compact_map("cast", result.dtype, [result.widen()])
 

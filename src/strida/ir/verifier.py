@@ -17,7 +17,8 @@ def verify(roots: Sequence[Tensor], stage: str) -> None:
     parents = {scope: buffer.scope for buffer in order for scope in p.scopes_of(buffer)}
     position = {buffer: place for place, buffer in enumerate(order)}
     for buffer in order:
-        faults = [*_view_faults(buffer.operands), *_scope_faults(buffer, parents), *_type_faults(buffer)]
+        views = () if buffer.overhangs else buffer.operands
+        faults = [*_view_faults(views), *_scope_faults(buffer, parents), *_type_faults(buffer)]
         faults += ["it depends on itself" for x in buffer.operands if position[x.buffer] >= position[buffer]]
         if faults:
             raise AssertionError(f"after {stage}, {Printer().call(buffer)} from {buffer.origin}: {faults[0]}")

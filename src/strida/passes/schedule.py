@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 from strida.ir.primitives import After, Branch, Loop, Measure, Update
 from strida.ir.sizes import Size, total
@@ -19,6 +19,7 @@ class Anchor(Buffer):
     That formula gets a shape whose last axis is this buffer's last axis, in this buffer's order.
     """
 
+    overhangs: ClassVar[bool] = True
     nominal_flops: Size
 
     @property
