@@ -22,13 +22,13 @@ def test_halves_stay_float32_between_operators(device, half):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_cast_to_halves_rounds(device):
+def test_a_cast_to_halves_rounds_unless_it_changes_no_type(device):
     text = """g (float[n] x, float16[n] h) => (float[n] y, float[n] z) {
       a = Cast<to=10>(x)   y = Cast<to=1>(a)   s = Mul(h, h)   b = Cast<to=10>(s)   z = Cast<to=1>(b) }"""
     x = np.float32([1.0001, 70000, 3.14159])
     h = np.float16([1.001, 300, 3.14])
     with np.errstate(over="ignore"):
-        wanted = x.astype(np.float16), h * h
+        wanted = x.astype(np.float16), h.astype(np.float32) ** 2
     for got, want in zip(strida.load(parse(text), device=device)(x, h), wanted, strict=True):
         assert_same(got, want.astype(np.float32), 0, 0)
 

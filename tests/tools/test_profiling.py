@@ -79,6 +79,6 @@ def test_names_stay_text_in_the_page(tmp_path):
 
 
 def test_a_model_that_computes_nothing_has_a_page(tmp_path):
-    model = strida.load(parse("g (string[2] x) => (string[2] y) { y = Identity(x) }"), threads=1)
+    model = strida.load(parse("g () => (string[1] y) { y = Identity(w) }", w=np.array(["a"], object)), threads=1)
     profile(model, runs=1).save_html(tmp_path / "page.html")
     assert "0 steps" in (tmp_path / "page.html").read_text(encoding="utf-8")

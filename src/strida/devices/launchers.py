@@ -106,8 +106,8 @@ def cuda_outline() -> Function:
                 grid.store(grid.load() + k.select(is_small, grid.load(), grid.load() >> 3))
             count.store(1)
             address = copy + ((command.start + 1).cast(I64) - commands.cast(I64))
-            for word, value in enumerate((k.min(grid.load(), _LARGEST_GRID), count.load(), address), 1):
-                (at + word).store(value)
+            for field, value in enumerate((k.min(grid.load(), _LARGEST_GRID), count.load(), address), 1):
+                (at + field).store(value)
         written.store(written.load() + COMMAND_HEAD + count.load())
     k.give(written.load().cast(I32))
     return emit(k, "outline_cuda")

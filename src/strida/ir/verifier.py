@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from strida.ir import primitives as p
-from strida.ir.dtypes import BOOL, INT64
+from strida.ir.dtypes import BOOL, INT64, is_integer
 from strida.ir.printer import Printer
 from strida.ir.sizes import Shape, hint, symbols_in, varies_in_run
 from strida.ir.tensor import COMPARISONS, IOTA, Buffer, Map, Scope, Tensor
@@ -66,8 +66,10 @@ def _type_faults(buffer: Buffer) -> Iterator[str]:
             fits = all(_same(x.shape, shape) for x in operands)
             if op in COMPARISONS:
                 typed = types[0] == types[1] and buffer.dtype == BOOL
-            elif op in ("where", "gather"):
-                typed = types == ([BOOL, buffer.dtype, buffer.dtype] if op == "where" else [buffer.dtype, INT64])
+            elif op == "where":
+                typed = types == [BOOL, buffer.dtype, buffer.dtype]
+            elif op == "gather":
+                typed = types[0] == buffer.dtype and is_integer(types[1])
             else:
                 typed = op in ("cast", "bitcast", "dequantize") or set(types) == {buffer.dtype}
         case p.Reduce() | p.Scan():
