@@ -66,3 +66,15 @@ def test_a_measured_size_that_broadcasts_only_sometimes(device):
     )
     with pytest.raises(strida.StridaError, match="Add"):
         model(np.float32([1, 1, -1, -1]))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_convolution_over_a_measured_number_of_channels(device):
+    data = parse(
+        f"""g (float[4] x) => (float[] y) {{ {POSITIVE} some = Compress<axis=1>(image, keep)
+            filters = Compress<axis=1>(w, keep) y = Conv<pads=[1, 1, 1, 1]>(some, filters) }}""",
+        image=random(1, 4, 5, 5),
+        w=random(3, 4, 3, 3),
+        **WEIGHTS,
+    )
+    check(data, *({"x": np.float32(x)} for x in ([1, 2, -3, 4], [-1, 5, -1, -1], [4, 3, 2, 1])), devices=[device])

@@ -42,8 +42,11 @@ def with_spatial_axes(count: int, image: Tensor, window: Window, shape: Shape) -
     return image, window, shape
 
 
-def padded_for(image: Tensor, window: Window, sizes: Sequence[Size], fill: Tensor) -> Tensor:
-    """An image [N, spatial..., C] with its padding made explicit, so that every window lies inside."""
+def padded_for(image: Tensor, window: Window, sizes: Sequence[Size], fill: Tensor, multiple: int = 1) -> Tensor:
+    """An image [N, spatial..., C] with its padding made explicit, so that every window lies inside.
+
+    Its channels are contiguous, and padded to a multiple of `multiple`.
+    """
     before: list[Size] = [0] * image.rank
     after: list[Size] = [0] * image.rank
     for axis, (count, taps, stride, gap, front) in enumerate(zip(sizes, *window, strict=True), 1):
@@ -53,10 +56,8 @@ def padded_for(image: Tensor, window: Window, sizes: Sequence[Size], fill: Tenso
         excess = (count - 1) * stride + (taps - 1) * gap + 1 - before[axis] - size
         # With open sizes the excess varies a little from call to call; a pad that is always enough needs no guard.
         generous = (taps - 1) * gap + stride
-        after[axis] = (
-            max(excess, 0) if isinstance(excess, int) else generous if guards.at_most(excess, generous) else excess
-        )
-    return contiguous_rows(build.pad(image, before, after, fill))
+        after[axis] = max(excess, 0) if isinstance(excess, int) else guards.larger(generous, excess)
+    return contiguous_rows(build.pad(contiguous_rows(image, multiple, fill), before, after, fill))
 
 
 def merged_axes(axes: Sequence[tuple[Size, Size]]) -> list[tuple[Size, Size]]:

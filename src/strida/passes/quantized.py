@@ -77,7 +77,7 @@ def _sums_fit(op: Conv | MatMul, codes: Tensor, zero: Tensor) -> bool:
     """The model sums in floats, which do not wrap."""
     centred = zero.is_constant and (value_of(zero) == (0 if codes.dtype == INT8 else 128)).all()
     depth = codes.shape[-2] if isinstance(op, MatMul) else product(codes.shape[:-1])
-    return guards.at_most(depth * 255 * (128 if centred else 255), _LARGEST_SUM)
+    return guards.surely_at_most(depth * 255 * (128 if centred else 255), _LARGEST_SUM)
 
 
 def _is_moderate(scale: Tensor) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from strida.devices.memory import DeviceArray
 from strida.errors import InputError, ModelError
 from strida.ir.graph import Graph, TensorInfo
+from strida.ir.guards import NeedsValue
 from strida.ir.invariants import without_carried_invariants
 from strida.ir.sizes import hint
 from strida.ops import functions
@@ -104,6 +105,10 @@ class Executor:
                 return plan
             except LowerAgain:
                 continue
+            except NeedsValue:  # a template must know a measured size, so the plan has to end where that is measured
+                if cautious:
+                    raise
+                cautious = True
             except (InputError, ModelError) as error:
                 if start == 0 and not self.analysis.outer:
                     diagnosis.explain(error, planner, self.planner, run)

@@ -32,10 +32,12 @@ def convolve(op: Conv, tile: Tile) -> Tensor:
     image, weights = factors(op)
     (image, shift), (fill, _) = _as_multiplied(image, tile), _as_multiplied(op.operands[2], tile)
     fill = fill.cast(image.dtype)
-    image = contiguous_rows(image, tile.left_multiple, fill)
     # With explicit padding, a whole row of taps is one run.
     padded = guards.static(weights.shape[-2]) < tuning.GEMM_FEWEST_CHANNELS and op.groups == 1
-    image = padded_for(image, op.window, op.shape[1:-1], fill) if padded else image
+    if padded:
+        image = padded_for(image, op.window, op.shape[1:-1], fill, tile.left_multiple)
+    else:
+        image = contiguous_rows(image, tile.left_multiple, fill)
     form = contraction(op, image, extended(weights, -2, tile.left_multiple), padded)
     if form.window:
         fill = fill.broadcast(image.shape[-1:]).copy()
