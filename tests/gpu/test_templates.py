@@ -10,7 +10,7 @@ from strida.codegen.gpu.templates import tiling
 from strida.ir.sizes import evaluate
 from strida.runtime.model import session_of
 from strida.tools import profile
-from tests.gpu.support import calls_for, H100, agree, kernels_for, kinds, program_of
+from tests.gpu.support import H100, agree, calls_for, kernels_for, kinds, program_of
 from tests.kernel import test_masks as masks
 from tests.support import assert_same, parse, random, single
 
