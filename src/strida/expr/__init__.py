@@ -53,6 +53,8 @@ from strida.expr.layers import (
     rms_norm,
     softmax,
 )
+from strida.expr.onnx_operators import op
+from strida.expr.ordering import argsort, sort, take_along_axis, top_k
 from strida.expr.promotion import astype
 from strida.expr.recording import const, input, parameter
 from strida.expr.reductions import all, any, argmax, argmin, cumsum, max, mean, min, prod, sum
@@ -77,11 +79,12 @@ from strida.expr.shapes import (
 )
 
 __all__ = [
-    "Expr", "abs", "all", "any", "arange", "arccos", "arcsin", "arctan", "argmax", "argmin", "astype", "avg_pool",
-    "batch_norm", "broadcast_to", "ceil", "clip", "concat", "cond", "const", "conv", "conv_transpose", "convert",
-    "cos", "cosh", "cumsum", "elu", "erf", "exp", "expand_dims", "flatten", "floor", "full", "gelu", "hardsigmoid",
-    "hardswish", "input", "isinf", "isnan", "layer_norm", "leaky_relu", "log", "log_softmax", "matmul", "max",
-    "max_pool", "maximum", "mean", "min", "minimum", "ones", "pad", "parameter", "prod", "relu", "reshape",
-    "resize", "rms_norm", "round", "sigmoid", "sign", "silu", "sin", "sinh", "softmax", "softplus", "split", "sqrt",
-    "squeeze", "stack", "sum", "swapaxes", "tan", "tanh", "tile", "transpose", "where", "while_loop", "zeros",
+    "Expr", "abs", "all", "any", "arange", "arccos", "arcsin", "arctan", "argmax", "argmin", "argsort", "astype",
+    "avg_pool", "batch_norm", "broadcast_to", "ceil", "clip", "concat", "cond", "const", "conv", "conv_transpose",
+    "convert", "cos", "cosh", "cumsum", "elu", "erf", "exp", "expand_dims", "flatten", "floor", "full", "gelu",
+    "hardsigmoid", "hardswish", "input", "isinf", "isnan", "layer_norm", "leaky_relu", "log", "log_softmax", "matmul",
+    "max", "max_pool", "maximum", "mean", "min", "minimum", "ones", "op", "pad", "parameter", "prod", "relu",
+    "reshape", "resize", "rms_norm", "round", "sigmoid", "sign", "silu", "sin", "sinh", "softmax", "softplus", "sort",
+    "split", "sqrt", "squeeze", "stack", "sum", "swapaxes", "take_along_axis", "tan", "tanh", "tile", "top_k",
+    "transpose", "where", "while_loop", "zeros",
 ]  # fmt: skip

@@ -121,7 +121,7 @@ class _Assembler:
             attributes = {
                 key: self._subgraph(key, value) if isinstance(value, TracedBlock) else value for key, value in given
             }
-            graph.nodes.append(Node(traced.op, inputs, outputs, attributes))
+            graph.nodes.append(Node(traced.op, inputs, outputs, attributes, "", traced.domain, traced.opset))
             if traced.op == "While":
                 graph.nodes[-1].domain, graph.nodes[-1].opset = OWN_DOMAIN, 1
         # Readers use the last name, so that no name is left on a node that nothing needs.

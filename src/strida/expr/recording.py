@@ -97,9 +97,13 @@ def apply(op: str, *inputs: Expr | None, **attributes: Any) -> Expr:
 def apply_many(op: str, count: int, *inputs: Expr | None, **attributes: Any) -> list[Expr]:
     while inputs[-1] is None:
         inputs = inputs[:-1]
-    traced = TracedOp(op, inputs, attributes)
-    abstracts = infer_node(op, [None if x is None else x._abstract for x in inputs], attributes, count, SHORTEST_AXIS)
-    present = [x for x in inputs if x is not None]
+    return infer_and_record(TracedOp(op, inputs, attributes), count)
+
+
+def infer_and_record(traced: TracedOp, count: int) -> list[Expr]:
+    op, operands = traced.op, [None if x is None else x._abstract for x in traced.inputs]
+    abstracts = infer_node(op, operands, traced.attributes, count, SHORTEST_AXIS, traced.domain, traced.opset)
+    present = [x for x in traced.inputs if x is not None]
     rank = len(abstracts[0].shape or ())
     tagged = [x.layout for x in present if x.layout != "NCHW" and len(x._abstract.shape or ()) == rank]
     return record(traced, abstracts, tagged[0] if tagged and op not in _REARRANGING else "NCHW")

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from strida.errors import ModelError
+from strida.ir.graph import OPSET
 
 if TYPE_CHECKING:
     from strida.expr.expression import Expr
@@ -61,6 +62,8 @@ class TracedOp:
     attributes: dict[str, Any] = field(default_factory=dict)
     block: TracedBlock | None = field(default_factory=current_block)
     outputs: Sequence[Expr] = ()
+    domain: str = ""
+    opset: int = OPSET
     serial: int = field(default_factory=_serials.__next__)
 
     def __post_init__(self) -> None:

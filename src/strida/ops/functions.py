@@ -29,21 +29,22 @@ def is_supported(node: Node) -> bool:
     return bool(lowering_of(node) or host_step_of(node) or _schema(node))
 
 
-def _schema(node: Node) -> OpSchema | None:
-    """The node's definition, if that is a function."""
+def definition(node: Node) -> OpSchema | None:
+    """What ONNX says of the node's operator, if it is one of ONNX's."""
     from onnx import defs
 
-    if not defs.has(node.op, node.opset, node.domain):
-        return None
-    schema: Any = defs.get_schema(node.op, node.opset, node.domain)
-    return schema if schema.has_function or schema.has_context_dependent_function else None
+    return defs.get_schema(node.op, node.opset, node.domain) if defs.has(node.op, node.opset, node.domain) else None
+
+
+def _schema(node: Node) -> OpSchema | None:
+    """The node's definition, if that is a function."""
+    schema: Any = definition(node)
+    return schema if schema and (schema.has_function or schema.has_context_dependent_function) else None
 
 
 def violation(node: Node, inputs: Sequence[TensorInfo | None]) -> str | None:
     """What is wrong with the node, by ONNX's own checks or by what its operator's function takes."""
-    from onnx import defs
-
-    if not defs.has(node.op, node.opset, node.domain) or node.subgraphs():
+    if definition(node) is None or node.subgraphs():
         operator = lowering_of(node) or host_step_of(node)
         return operator.misuse(node) if operator else None
     try:
@@ -62,8 +63,10 @@ def declared_outputs(
     from strida.proto.decoding import Decoder
     from strida.proto.encoding import Encoder, type_proto
 
+    if (schema := definition(node)) is None:
+        raise UnsupportedError(f"{node.label}: the types of its results cannot be told before the run")
     types = {name: type_proto(info) for name, info in zip(node.inputs, inputs, strict=True) if info}
-    schema, encoder = onnx.defs.get_schema(node.op, node.opset, node.domain), Encoder()
+    encoder = Encoder()
     contents = {name: encoder.weight(name, array) for name, array in constants.items()}
     try:
         found = onnx.shape_inference.infer_node_outputs(schema, encoder.node(node), types, contents)

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -17,7 +17,7 @@ import numpy as np
 from strida.errors import StridaError
 from strida.ir import build, flow
 from strida.ir.dtypes import INT64, Array, DType
-from strida.ir.graph import Graph, Node, TensorInfo
+from strida.ir.graph import OPSET, Graph, Node, TensorInfo
 from strida.ir.guards import NeedsValue
 from strida.ir.primitives import Input
 from strida.ir.sizes import (
@@ -99,7 +99,13 @@ def agreed_sizes(a: Sequence[Any] | None, b: Sequence[Any] | None) -> tuple[Any,
 
 
 def infer_node(
-    op: str, operands: Sequence[AbstractValue | None], attributes: dict[str, Any], count: int = 1, shortest: int = 0
+    op: str,
+    operands: Sequence[AbstractValue | None],
+    attributes: dict[str, Any],
+    count: int = 1,
+    shortest: int = 0,
+    domain: str = "",
+    opset: int = OPSET,
 ) -> list[AbstractValue]:
     """The `count` outputs of an ONNX operator, in all runs in which no open axis is shorter than `shortest`.
 
@@ -107,7 +113,8 @@ def infer_node(
     sizes were found that the operator accepts.
     """
     operands = [x and (x if _may_decide_shapes(x) else x._replace(array=None)) for x in operands]
-    node, key = _node(op, operands, attributes, count), _frozen([op, operands, [*attributes.items()], count, shortest])
+    node = replace(_node(op, operands, attributes, count), domain=domain, opset=opset)
+    key = _frozen([op, domain, opset, operands, [*attributes.items()], count, shortest])
     try:
         return [finding.named() for finding in _answer(_Question(key, node, operands, shortest))]
     except StridaError as error:
