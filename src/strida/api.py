@@ -19,6 +19,8 @@ from strida.runtime.model import Model
 from strida.runtime.session import Session
 
 if TYPE_CHECKING:
+    from onnx import ModelProto
+
     from strida.expr.expression import Expr, Operand
 
 
@@ -35,19 +37,23 @@ class Options(TypedDict, total=False):
 
 
 def load(
-    source: str | os.PathLike[str] | bytes,
+    source: str | os.PathLike[str] | bytes | ModelProto,
     *,
     signature: str | None = None,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     **options: Unpack[Options],
 ) -> Model:
-    """Opens a model from a path, from bytes or from "hf://owner/repo/file". It is compiled when it first runs.
+    """Opens a model from a path, bytes, a ModelProto or "hf://owner/repo/file". It is compiled when it first runs.
 
     `signature` picks one of a TFLite model's entry points. `shapes` replaces the declared shapes of some inputs; a name
     in place of a number opens that size.
     """
+    if getattr(getattr(source, "DESCRIPTOR", None), "full_name", "") == "onnx.ModelProto":
+        from strida.formats.onnx.reader import serialized
+
+        source = serialized(source)
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
-        raise InputError(f"load takes a path or bytes, not a {type(source).__name__}")
+        raise InputError(f"load takes a path, bytes or a ModelProto, not a {type(source).__name__}")
     return model_of(ModelFile.open(source), options, signature, checked_shapes(shapes or {}))
 
 

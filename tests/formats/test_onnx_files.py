@@ -92,3 +92,13 @@ def test_an_omitted_attribute_that_is_handed_on_is_refused():
     """)
     with pytest.raises(strida.UnsupportedError, match="tilt"):
         strida.load(model.SerializeToString())
+
+
+def test_a_model_proto_is_loaded_as_it_is_at_that_moment():
+    proto = onnx.load_from_string(parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"))
+    model = strida.load(proto, shapes={"x": ["n"]})
+    proto.graph.node[0].op_type = "Abs"
+    assert model([1, -2, 3]).tolist() == [-1, 2, -3]
+    assert strida.load(proto)([1, -2]).tolist() == [1, 2]
+    with pytest.raises(strida.InputError, match="not a GraphProto"):
+        strida.load(proto.graph)

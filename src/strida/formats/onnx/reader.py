@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+from typing import Any
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 
 from strida.errors import LimitError, ModelError
 from strida.formats.files import ModelFile
@@ -16,6 +17,14 @@ from strida.proto.schema import ModelProto
 
 # The metadata entry that holds state bindings, as a JSON object from initializer to new value.
 STATE_KEY = "strida.state"
+
+
+def serialized(model: Any) -> bytes:
+    """A ModelProto as its file would have it, so that the two share their entry in the cache."""
+    try:
+        return bytes(model.SerializeToString())
+    except (EncodeError, ValueError) as error:
+        raise LimitError("a ModelProto holds at most 2 GB; save it with external data, and load the file") from error
 
 
 def read(file: ModelFile) -> Graph:
