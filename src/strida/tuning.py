@@ -13,6 +13,13 @@ AMPLE_SIZE = 64  # a few strided layers can shrink a typical length to nothing, 
 AMPLE_COLUMNS = 128  # of a product, which are then too many for their padding to decide the tile
 AMPLE_PIXELS = 16  # along an axis of an image, as the deepest layers really are narrow
 
+# Requests to a language model
+MOST_REQUESTS = 32  # in one step; further requests wait, as each takes a cache and the weights are shared well by then
+PROMPT_PIECE = 512  # tokens of prompts in one step; products are at full speed, and a newcomer soon gets its turn
+SHARED_PROMPT_PIECE = 64  # the same while other requests are waiting for their next token
+KEPT_SEQUENCES = 4  # of finished requests, for later prompts that begin alike
+SAMPLING_BLOCK = 1024  # logits whose sum or maximum is taken together, so that a search need look at only a few
+
 # Lowering
 RESIZE_UNROLLED_TAPS = 4  # a longer filter is summed by a reduction
 DFT_LONGEST_PRODUCT = 512  # points; a longer transform is split into two rounds of shorter ones

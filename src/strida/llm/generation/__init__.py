@@ -1,0 +1,1 @@
+"""From logits to replies: options, sampling, constraints, and the batch in which requests decode together."""

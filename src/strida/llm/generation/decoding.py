@@ -1,0 +1,26 @@
+"""What generating needs of a decoder."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+from strida.ir.dtypes import Array
+from strida.runtime.run import Event
+
+
+class Sequence(Protocol):
+    @property
+    def tokens(self) -> list[int]: ...
+    def extend(self, tokens: list[int], all_logits: bool = False, *, stop: Event | None = None) -> Array: ...
+    def truncate(self, length: int) -> None: ...
+    def fork(self) -> Sequence: ...
+    def __len__(self) -> int: ...
+
+
+class Decoder(Protocol):
+    context: int
+    vocabulary: int
+
+    def sequence(self) -> Sequence: ...
+    def extend(self, batch: list[tuple[Any, list[int]]], stop: Event | None = None) -> Array: ...
+    def prepare(self) -> None: ...
