@@ -54,6 +54,12 @@ def test_a_model_on_the_cpu_can_send_nodes_to_a_gpu(gpu):
     assert [origin for origin, device in places(model).items() if device != "cpu"] == ['MatMul "first"']
 
 
+@pytest.mark.parametrize("pinned", [("Exp", "Add"), ("Tanh",)])
+def test_a_tensor_that_skips_the_other_device(gpu, pinned):
+    data = parse("g (float[n] x) => (float[n] y) { a = Exp(x) b = Tanh(a) y = Add(a, b) }")
+    agree(gpu, data, {"x": random(9)}, {"x": random(300)}, placement=dict.fromkeys(pinned, "cpu"))
+
+
 def test_an_operator_that_onnx_defines_as_a_function_is_pinned_whole(gpu):
     data, feeds = single("NegativeLogLikelihoodLoss", random(3, 5), np.array([0, 4, 2]))
     assert set(places(agree(gpu, data, feeds, placement={"NegativeLogLikelihoodLoss": "cpu"})).values()) == {"cpu"}

@@ -230,11 +230,13 @@ class Execution:
     def copy(self, target: int, target_device: int, source: int, source_device: int, size: int) -> None:
         if not size:
             return
-        content = bytes_at(target, size) if target_device not in self.gpus else np.empty(size, np.uint8)
-        if source_device in self.gpus:
-            self.download(source_device, [(source, content)])
-        if target_device in self.gpus:
-            self.gpus[target_device].upload(target, content if source_device in self.gpus else bytes_at(source, size))
+        if source_device not in self.gpus:
+            self.devices[target_device].upload(target, bytes_at(source, size))
+        elif target_device not in self.gpus:
+            self.download(source_device, [(source, bytes_at(target, size))])
+        else:
+            self.download(source_device, [(source, content := np.empty(size, np.uint8))])
+            self.gpus[target_device].upload(target, content)
 
     def account(self) -> None:
         if self.program.dynamic_slots:
