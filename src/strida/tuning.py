@@ -32,11 +32,15 @@ MOST_MOVED_PARTS = 64  # from one raster to another; it keeps a chain of concats
 COSTLY_STEPS = 12  # what a division, a gather or a function such as exp costs, in additions
 UNPACKING_DEPTH = 32  # operations in a chain that a kernel applies to compressed weights; earlier ones are folded
 UNPACKING_TERMS = 256  # and in all
+FEWEST_KEPT_HALVES = 1 << 18  # in a matrix of weights; fewer are widened once and for all
+FEWEST_LOOKED_UP = 1 << 16  # elements of a compressed table; a smaller one is unpacked once and for all
 FUSION_MOST_READS = 160  # in one kernel; it keeps compile time linear in the length of a chain
 FUSION_LONG_ROW = 16  # a value that is reused this often may be computed again for each row
 FUSION_HUGE_ROW = 1 << 15  # elements; a lone row longer than this should not confine its neighbours to one thread
 SCORE_DEPTH = 8  # elementwise steps between attention's product and its softmax; searching further slows compiling
 FEWEST_QUERIES = 4  # below this there is too little reuse for attention's tiles, and plain reductions do better
+MOST_SHARING_QUERIES = 8  # that take one pass over the same keys, each with its sums in registers
+FEWEST_SHARED_KEYS = 64  # with fewer, such queries are not worth a kernel of their own
 MOST_MASK_STEPS = 48  # a longer formula costs each head more than loading its result would
 
 # Compiling
@@ -69,6 +73,9 @@ GEMM_FEWEST_CHANNELS = 16  # below this, one tap is too short a run for the tile
 GEMM_DEPTH_STEP = 16  # slices of the channels begin on a cache line
 BFLOAT16_FEWEST_COLUMNS = 8  # with fewer, it gains nothing
 CODES_PREFETCH_BYTES = 2048  # memory answers in the time that so many codes take
+FACTORS_PREFETCH_BYTES = 512  # and their scales
+CODED_TILE_ROWS = {32: 6, 16: 4}  # by the number of vector registers; each sum needs two, or one and a place in memory
+CODED_TILE_VECTORS = 2
 SCORE_BLOCK_BYTES = 16 << 10  # of attention's scores; half of a first-level cache
 OPEN_QUERIES = 32  # the tile for an open number of queries is chosen for so many, which suits short calls too
 
@@ -186,3 +193,9 @@ MOST_STRIP_WASTE = 0.12  # the share of a chain's work that may be repeated wher
 
 # Updates on a GPU.
 FEW_RIVAL_UPDATES = 1024  # that may collide; each thread looks through them all
+
+# Language models.
+CACHE_PAGE_ROWS = 64  # tokens of a sequence that lie together; a step's keys are padded to this too, so few sizes occur
+CACHE_FEWEST_ROWS = 1024  # growing copies the cache, which a short conversation should never have to do
+PROMPT_PIECE_TOKENS = 512  # more would gain nothing, as each weight is already reused this often
+MOST_SEQUENCES = 64  # in one step

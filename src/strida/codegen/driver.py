@@ -33,7 +33,7 @@ class Pipeline(ABC):
 
     @abstractmethod
     def rewrites(self) -> Mapping[str, Rewrite]:
-        """In order, by name. The last one chooses the templates."""
+        """In order, by name. One of them chooses the templates."""
 
     @abstractmethod
     def generate(self, group: Group) -> Call: ...

@@ -23,7 +23,7 @@ class Cpu:
     name = description = "cpu"
 
     def __init__(self, pool: ThreadPool, precision: str) -> None:
-        target = replace(native_target(), allows_bfloat16=precision == "bf16")
+        target = replace(native_target(), allows_bfloat16=precision == "bf16", allows_int8=precision == "int8")
         if target.has_matrix_unit and not may_use_matrix_unit():
             target = replace(target, allows_bfloat16=False)
         self.pool, self.target = pool, target

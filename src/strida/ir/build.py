@@ -263,21 +263,21 @@ def _product_type(a: Tensor, b: Tensor) -> DType:
     return a.dtype
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: Tensor, b: Tensor, may_round: bool = False) -> Tensor:
     """NumPy's `matmul`, except that 8-bit integers give int32."""
     if not a.rank or not b.rank or not match(a.shape[-1], b.shape[-min(2, b.rank)]):
         raise ModelError(f"inner sizes differ, {list(a.shape)} x {list(b.shape)}")
     if b.rank == 1:
         return matmul(a, b.unsqueeze(1)).select(-1, 0)
     if a.rank == 1:
-        return matmul(a.unsqueeze(0), b).select(-2, 0)
+        return matmul(a.unsqueeze(0), b, may_round).select(-2, 0)
     dtype, batch = _product_type(a, b), broadcast_shape(a.shape[:-2], b.shape[:-2])
     rows, (depth, columns) = a.shape[-2], b.shape[-2:]
     if a.is_empty or b.is_empty:
         return full((*batch, rows, columns), 0, dtype)
     expect_some(depth, product((*batch, rows, columns)))
     a, b = a.widen().broadcast((*batch, rows, depth)), b.widen().broadcast((*batch, depth, columns))
-    return MatMul(a.dtype if is_float(dtype) else dtype, (*batch, rows, columns), (a, b)).tensor.cast(dtype)
+    return MatMul(a.dtype if is_float(dtype) else dtype, (*batch, rows, columns), (a, b), may_round).tensor.cast(dtype)
 
 
 def conv(x: Tensor, w: Tensor, window: Window, sizes: Sequence[Size], groups: int = 1, fill: Operand = 0) -> Tensor:

@@ -96,6 +96,8 @@ class Update(Buffer):
 class MatMul(Buffer):
     """[batch..., M, K] times [batch..., K, N]. Products of 8-bit integers add up in int32."""
 
+    may_round: bool = False  # the model lets the left operand be rounded to 8 bits in blocks, if the right is codes
+
     @property
     def flops(self) -> Size:
         return 2 * self.size * self.operands[0].shape[-1]

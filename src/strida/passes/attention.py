@@ -8,7 +8,6 @@ from dataclasses import replace
 from strida import tuning
 from strida.ir.attention import Attention
 from strida.ir.dtypes import FLOAT32
-from strida.ir.estimates import may_reach
 from strida.ir.primitives import MatMul, Reduce
 from strida.ir.regions import Region
 from strida.ir.sizes import product
@@ -30,7 +29,7 @@ def only_shifts(score: Sequence[Term]) -> bool:
     return True
 
 
-def recognise(results: Sequence[Tensor], fits: Callable[[Attention], bool] = lambda op: True) -> list[Tensor]:
+def recognise(results: Sequence[Tensor], fits: Callable[[Attention], bool]) -> list[Tensor]:
     """`fits` says whether the back end has a kernel for it."""
 
     def rule(buffer: Buffer) -> Tensor | None:
@@ -47,7 +46,7 @@ def _attention(buffer: Buffer) -> Attention | None:
     weights, v = buffer.operands
     guarded = _without_nan_guard(weights)
     scores = _softmax_input(weights if guarded is None else guarded)
-    if scores is None or not may_reach(weights.shape[-2], tuning.FEWEST_QUERIES) or not is_whole(scores):
+    if scores is None or not is_whole(scores):
         return None
     source = _product_behind(scores, tuning.SCORE_DEPTH)
     if source is None or source.shape[-2] != weights.shape[-2] or source.scope is not buffer.scope:

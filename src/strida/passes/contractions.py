@@ -8,12 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from strida.ir.dtypes import is_float
+from strida import tuning
+from strida.ir.dtypes import is_float, is_half
 from strida.ir.primitives import Conv, MatMul, Raster, in_order
 from strida.ir.regions import Region
-from strida.ir.sizes import Size, hint, never_negative
+from strida.ir.sizes import Size, expected, hint, never_negative
 from strida.ir.tensor import Buffer, Map, Tensor
 from strida.passes.formula import is_smaller_unpacked
+from strida.passes.halves import as_stored
 from strida.passes.rewrite import count_uses, is_whole, made_by, peak_of, rewrite, scalar_of
 
 
@@ -36,6 +38,12 @@ def absorb(results: Sequence[Tensor]) -> list[Tensor]:
 def is_compressed(weights: Tensor) -> bool:
     """Whether these constant weights are stored as integer codes, which folding would expand."""
     return any(isinstance(part, Map) and part.op == "dequantize" for part in in_order([weights.buffer]))
+
+
+def is_kept_small(weights: Tensor) -> bool:
+    """Whether they are compressed, or so many halves that widening them would cost more in memory than it saves."""
+    is_large = expected(weights.unbroadcast().size) >= tuning.FEWEST_KEPT_HALVES
+    return is_compressed(weights) or (is_large and is_half(as_stored(weights).dtype))
 
 
 def unfolded(weights: Tensor, depth: int = 32) -> Tensor:
@@ -65,7 +73,7 @@ def _fold_affine(step: Map, uses: Counter[Buffer], peaks: dict[Buffer, float]) -
     if step.op == "add":
         return None if offset is None else source.tensor + (offset + factor)
     weights = source.operands[1]
-    if source not in peaks and (not weights.unbroadcast().is_constant or is_compressed(weights)):
+    if source not in peaks and (not weights.unbroadcast().is_constant or is_kept_small(weights)):
         return None
     # Every value of the model may be finite although the scaled weights or bias would not be.
     peak = max(peaks.get(source) or peak_of(weights), 0 if offset is None else peak_of(offset)) * peak_of(factor)

@@ -18,7 +18,7 @@ from strida.system import available_cores
 
 GPUS = ("cuda", "metal", "vulkan", "opencl")  # in the order in which "auto" tries them
 DEVICES = ("cpu", "reference", "auto", *GPUS)
-PRECISIONS = ("fp32", "fp16", "bf16")
+PRECISIONS = ("fp32", "fp16", "bf16", "int8")
 
 _opening = Lock()
 

@@ -18,6 +18,8 @@ from strida.codegen.cpu.templates import (
     amx_attention,
     amx_gemm,
     attention,
+    coded_gemm,
+    few_queries,
     gemm,
     loops,
     ranking,
@@ -26,16 +28,21 @@ from strida.codegen.cpu.templates import (
     winograd,
 )
 from strida.codegen.driver import Pipeline, Rewrite
+from strida.codegen.key_shares import KeyShares
 from strida.ir.primitives import Scan, Sort, Suppress, Update
 from strida.ir.tensor import Tensor
 from strida.passes.attention import recognise
 from strida.passes.halves import store_halves
+from strida.passes.lookups import unpack_after_lookup
 from strida.passes.schedule import Group
 
 # By the type of the anchor. Each writes a kernel and says what kind it made.
 _TEMPLATES: dict[type, Callable[[Kernel, Group], str]] = {
     type(None): loops.loop_nest,
     gemm.Gemm: gemm.gemm,
+    coded_gemm.RoundedRows: coded_gemm.round_rows,
+    coded_gemm.CodedGemm: coded_gemm.gemm,
+    KeyShares: few_queries.attention,
     winograd.Winograd: winograd.winograd,
     stencil.Stencil: stencil.stencil,
     attention.TiledAttention: attention.attention,
@@ -56,13 +63,14 @@ class CpuPipeline(Pipeline):
 
     def rewrites(self) -> dict[str, Rewrite]:
         target = self.target
-        rewrites = passes.REWRITES | {"attention": recognise, "strips": split_into_strips}
+        fits = functools.partial(few_queries.fits, target=target)
+        rewrites = passes.REWRITES | {"attention": functools.partial(recognise, fits=fits), "strips": split_into_strips}
         if steps := lookup_steps(target):
             rewrites["tables"] = functools.partial(tabulate, lookup_steps=steps)
         if target.has_matrix_unit or target.multiplies_bfloat16:
             read_by = functools.partial(read_as_bfloat16, target=target)
             rewrites["halves"] = functools.partial(store_halves, half=amx.bfloat16(), read_by=read_by)
-        return rewrites | {"select": functools.partial(select, target=target)}
+        return rewrites | {"select": functools.partial(select, target=target), "lookups": unpack_after_lookup}
 
     def generate(self, group: Group) -> Call:
         k = Kernel(self.target)

@@ -27,6 +27,7 @@ class Target:
     features: frozenset[str]
     cache_bytes: int = 512 << 10  # the second-level cache of one core
     allows_bfloat16: bool = False  # the user accepts products of rounded operands
+    allows_int8: bool = False  # and of quantised weights with activations that are rounded to 8 bits in blocks
 
     @property
     def is_x86(self) -> bool:

@@ -33,6 +33,7 @@ from strida.ir.primitives import Scan, Sort, Suppress, Update
 from strida.ir.tensor import Buffer, Map, Tensor
 from strida.passes.attention import recognise
 from strida.passes.halves import store_halves
+from strida.passes.lookups import unpack_after_lookup
 from strida.passes.schedule import Group
 
 # By the type of the anchor. Each writes a kernel and says what kind it made.
@@ -72,6 +73,7 @@ class GpuPipeline(Pipeline):
         fits = functools.partial(attention.fits, target=self.target)
         rewrites: dict[str, Rewrite] = passes.REWRITES | {
             "attention": functools.partial(recognise, fits=fits),
+            "lookups": unpack_after_lookup,
             "projections": merge_projections,
         }
         if self.half:

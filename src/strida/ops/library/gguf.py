@@ -55,7 +55,7 @@ class _Parts(NamedTuple):
 
 
 def _times(factor: Tensor, counts: Tensor, zero: int = 0) -> Tensor:
-    return factor * (counts.cast(FLOAT32) - zero)
+    return factor * (counts.cast(INT8) - zero if zero else counts).cast(FLOAT32)
 
 
 def _looked_up(levels: Sequence[int], codes: Tensor) -> Tensor:
@@ -142,6 +142,11 @@ _FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], _Parts]]] = {
     "gguf:mxfp4": (32, 17, _mxfp4),
     "gguf:nvfp4": (64, 36, _nvfp4),
 }
+
+
+def values_in(format: str, size: int) -> int:
+    """How many values so many bytes hold."""
+    return size // _FORMATS[format][1] * _FORMATS[format][0]
 
 
 @operator("DequantizePacked")

@@ -10,7 +10,7 @@ from strida.ir import guards
 from strida.ir.dtypes import INT8, UINT8
 from strida.ir.regions import common_shape, compose
 from strida.ir.tensor import Map, Tensor
-from strida.passes.rewrite import made_by, scalar_of
+from strida.passes.rewrite import scalar_of
 from strida.reference import value_of
 
 _LONGEST_RUN = 128  # a kernel takes the zero point out of each run's sum, and over longer runs too much would cancel
@@ -31,7 +31,20 @@ class CodedMatrix(NamedTuple):
     parameters: list[Tensor]  # the scale, zero point and minimum, each [runs, columns]
 
 
-def as_coded(weights: Tensor) -> CodedMatrix | None:
+class Codes(NamedTuple):
+    """A matrix as it was found, before it is packed for a kernel."""
+
+    bits: int
+    lowest: int
+    block: int  # codes that share their parameters
+    unsigned: Tensor  # uint8 [depth, columns], less the lowest
+    parameters: list[Tensor]  # as in CodedMatrix, but each [blocks..., columns]
+
+    def longest_run(self, step: int) -> int | None:
+        return next((run for run in range(_LONGEST_RUN, 0, -step) if self.block % run == 0), None)
+
+
+def codes_of(weights: Tensor) -> Codes | None:
     """`weights` is a constant [depth, columns]."""
     parts = _parts(weights)
     if parts is None or parts[0].dtype not in (INT8, UINT8):
@@ -41,35 +54,42 @@ def as_coded(weights: Tensor) -> CodedMatrix | None:
         return None
     codes, *parameters = (Tensor(x.buffer, region) for x in parts if (region := x.region.reshaped(shape)))
     varying = max((axis + 1 for x in parameters for axis in range(len(shape) - 1) if x.region.strides[axis]), default=0)
-    (depth, columns), block = map(guards.static, weights.shape), math.prod(map(guards.static, shape[varying:-1]))
     bits, lowest = _range(codes)
-    runs = [run for run in range(_LONGEST_RUN, 0, -WORD_BITS // bits) if block % run == 0]
-    if not runs:
+    unsigned = codes.bitcast(UINT8) + -lowest if lowest else codes.bitcast(UINT8)
+    by_block = [x.view([*x.region.axes[:varying], x.region.axes[-1]]) for x in parameters]
+    return Codes(bits, lowest, math.prod(map(guards.static, shape[varying:-1])), unsigned, by_block)
+
+
+def as_coded(weights: Tensor) -> CodedMatrix | None:
+    """Packed for products in floats."""
+    if (codes := codes_of(weights)) is None:
+        return None
+    (depth, columns), bits = weights.shape, 1 << (codes.bits - 1).bit_length()
+    if (run := codes.longest_run(WORD_BITS // bits)) is None:
         return None
 
     def for_each_run(x: Tensor) -> Tensor:
         *axes, across = x.region.axes
-        return x.view([*axes[:varying], (block // runs[0], 0), across]).reshape((depth // runs[0], columns))
+        return x.view([*axes, (codes.block // run, 0), across]).reshape((depth // run, columns))
 
-    unsigned = codes.bitcast(UINT8) + -lowest if lowest else codes.bitcast(UINT8)
-    fields = unsigned.reshape((depth * bits // 8, 8 // bits, columns))
+    fields = codes.unsigned.reshape((depth * bits // 8, 8 // bits, columns))
     packed = fields.select(1, 0)
     for field in range(1, 8 // bits):
         packed = packed + fields.select(1, field) * (1 << field * bits)
-    return CodedMatrix(Coding(bits, lowest, runs[0]), packed, list(map(for_each_run, parameters)))
+    return CodedMatrix(Coding(bits, codes.lowest, run), packed, list(map(for_each_run, codes.parameters)))
 
 
 def _parts(x: Tensor) -> Sequence[Tensor] | None:
     """The codes and the parameters, each in the order of `x`'s elements."""
-    while copied := _operands(x, "copy"):
+    while copied := operands_of(x, "copy"):
         (x,) = copied
-    if terms := _operands(x, "add"):
-        parts = _operands(terms[0], "dequantize")
+    if terms := operands_of(x, "add"):
+        parts = operands_of(terms[0], "dequantize")
         return parts and [*parts, terms[1]]
-    return _operands(x, "dequantize")
+    return operands_of(x, "dequantize")
 
 
-def _operands(x: Tensor, op: str) -> list[Tensor] | None:
+def operands_of(x: Tensor, op: str) -> list[Tensor] | None:
     """Unlike `made_by`, it may split the axes of `x`, as blocks do."""
     if not isinstance(x.buffer, Map) or x.buffer.op != op:
         return None
@@ -79,11 +99,27 @@ def _operands(x: Tensor, op: str) -> list[Tensor] | None:
 
 def _range(codes: Tensor) -> tuple[int, int]:
     """The fewest bits that hold the codes, and the lowest code of that width. Unpacked fields need not be read."""
-    masked = made_by(codes, "and")
-    if masked and codes.dtype == UINT8 and (mask := scalar_of(masked[1])) is not None:
-        low, high = 0, mask
-    else:
+    low, high = 0, _possible_bits(codes)
+    if high == 255:
         values = value_of(codes.unbroadcast())
         low, high = int(values.min()), int(values.max())
-    ranges = ((bits, -(1 << bits - 1) if low < 0 else 0) for bits in (2, 4, 8))
+    ranges = ((bits, -(1 << bits - 1) if low < 0 else 0) for bits in range(2, 9))
     return next((bits, lowest) for bits, lowest in ranges if lowest <= low and high < lowest + (1 << bits))
+
+
+def _possible_bits(x: Tensor) -> int:
+    """Those of a byte that can be set, going by the masks and shifts that made it."""
+    if x.dtype != UINT8:
+        return 255
+    if (number := scalar_of(x)) is not None:
+        return int(number)
+    match x.buffer:
+        case Map(op="copy", operands=(a,)):
+            return _possible_bits(a)
+        case Map(op="and", operands=(a, b)):
+            return _possible_bits(a) & _possible_bits(b)
+        case Map(op="or", operands=(a, b)):
+            return _possible_bits(a) | _possible_bits(b)
+        case Map(op="shl", operands=(a, b)) if (shift := scalar_of(b)) is not None:
+            return _possible_bits(a) << int(shift) & 255
+    return 255

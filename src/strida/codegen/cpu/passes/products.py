@@ -15,7 +15,7 @@ from strida.ir.dtypes import INT8, INT16, INT32, UINT8
 from strida.ir.primitives import Conv, MatMul
 from strida.ir.sizes import Size, ceil_div, product
 from strida.ir.tensor import Tensor
-from strida.passes.contractions import is_compressed
+from strida.passes.contractions import is_kept_small
 from strida.passes.formula import Formula, unpacking
 from strida.passes.halves import as_stored
 
@@ -103,7 +103,7 @@ def _weights(right: Tensor, tile: Tile, run: Size) -> tuple[Unpacking, list[Tens
     if not batched and tile.product == "float32" and (coded := as_coded(right)):
         words = panels(coded.packed, tile._replace(product="vpdpbusd"))  # four bytes to a lane
         return coded.coding, [words, *(_stored_by_panel(x, 0, tile) for x in coded.parameters)]
-    formula = unpacking(right) if is_compressed(right) else None
+    formula = unpacking(right) if is_kept_small(right) else None
     if formula is None or not formula.reads or len(formula.terms) == 1:
         return None, [panels(right, tile)]
     return tuple(formula.terms), [_stored_by_panel(x, batched, tile) for x in formula.reads]

@@ -11,10 +11,11 @@ from dataclasses import replace
 from typing import TypeVar
 
 from strida import tuning
-from strida.codegen.cpu.passes import products, sliding
+from strida.codegen.cpu.passes import coded_products, products, sliding
 from strida.codegen.cpu.target import Target
-from strida.codegen.cpu.templates import amx_attention, attention, winograd
+from strida.codegen.cpu.templates import amx_attention, attention, few_queries, winograd
 from strida.codegen.cpu.templates.tile import DotKind, Tile
+from strida.codegen.key_shares import has_few_queries
 from strida.codegen.operands import in_memory, product_as_reduction
 from strida.errors import UnsupportedError
 from strida.ir.attention import Attention
@@ -32,6 +33,8 @@ _Op = TypeVar("_Op", MatMul, Conv)
 
 
 def select(results: Sequence[Tensor], target: Target) -> list[Tensor]:
+    rounded: coded_products.Rounded = {}
+
     def rule(op: Buffer) -> Tensor | None:
         if op.constant:
             return None
@@ -41,11 +44,14 @@ def select(results: Sequence[Tensor], target: Target) -> list[Tensor]:
             op.operands = (*map(in_memory, op.operands[:3]), *op.operands[3:])
         match op:
             case MatMul():
-                return _matmul(op, target)
+                on_integers = coded_products.matmul(op, target, rounded) if op.may_round or target.allows_int8 else None
+                return _matmul(op, target) if on_integers is None else on_integers
             case Conv():
                 return _conv(op, target)
             case Pool():
                 return sliding.pool(op)
+            case Attention() if has_few_queries(op):
+                return few_queries.in_shares(op)
             case Attention():
                 return amx_attention.on_matrix_unit(op) if read_as_bfloat16(op, target) else attention.tiled(op, target)
             case Map():  # an integer product may have brought a correction of its own
@@ -76,7 +82,8 @@ def read_as_bfloat16(op: Buffer, target: Target) -> Sequence[Tensor]:
     if not (target.has_matrix_unit or target.multiplies_bfloat16) or op.dtype != FLOAT32:
         return ()
     if isinstance(op, Attention):
-        return op.operands[:3] if target.has_matrix_unit and amx_attention.fits(op) else ()
+        is_tiled = target.has_matrix_unit and amx_attention.fits(op) and not has_few_queries(op)
+        return op.operands[:3] if is_tiled else ()
     if not isinstance(op, MatMul | Conv) or (isinstance(op, Conv) and sliding.is_narrow(op, target)):
         return ()
     weights, columns = op.operands[1], op.shape[-1] // (op.groups if isinstance(op, Conv) else 1)

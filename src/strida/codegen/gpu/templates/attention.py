@@ -14,6 +14,7 @@ from strida.codegen.gpu.templates.teams import Teams
 from strida.codegen.gpu.templates.tiles import multiply
 from strida.codegen.kernel import maths
 from strida.codegen.kernel.ir import F32, Index, Value
+from strida.codegen.key_shares import has_few_queries
 from strida.codegen.point import Epilogue, Point, fold_lanes
 from strida.ir import guards
 from strida.ir.attention import Attention
@@ -42,7 +43,7 @@ def fits(op: Attention, target: Target) -> bool:
     heads = op.operands[0].shape[-1], op.shape[-1]
     small = all(isinstance(size, int) and size <= _LARGEST_HEAD for size in heads)
     stored = {x.buffer for x in op.operands[3:]} - {IOTA}
-    return small and target.shared_bytes >= 32 << 10 and len(stored) <= _MOST_SCORE_READS
+    return small and not has_few_queries(op) and target.shared_bytes >= 32 << 10 and len(stored) <= _MOST_SCORE_READS
 
 
 class Head:

@@ -30,6 +30,7 @@ from strida.ops.library.reduction import softmax
 from strida.ops.library.shapes import along
 from strida.ops.registry import MICROSOFT, operator
 
+_INT8_ACCURACY = 4
 # What the codes of bitsandbytes' two formats stand for: a 4-bit float, and quantiles of the normal distribution.
 _FLOAT4 = tuple(sign * size / 12 for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3))
 _NORMAL4 = (
@@ -55,7 +56,7 @@ def _unpacked(packed: Tensor, bits: int, count: Size) -> Tensor:
     return bit_fields(packed, bits).reshape((*packed.shape[:-1], packed.shape[-1] * (8 // bits))).slice(-1, 0, count)
 
 
-@operator("MatMulNBits", domain=MICROSOFT, widen=True, ignored=["accuracy_level"])
+@operator("MatMulNBits", domain=MICROSOFT, widen=True)
 def matmul_n_bits(
     a: Tensor,
     packed: Tensor,
@@ -67,6 +68,7 @@ def matmul_n_bits(
     K: int,
     N: int,
     block_size: int,
+    accuracy_level: int = 0,
     bits: int = 4,
     weight_prepacked: int = 0,
 ) -> Tensor:
@@ -89,7 +91,8 @@ def matmul_n_bits(
         weights = (codes.cast(FLOAT32) - zeros) * scales
     else:
         weights = build.dequantize(codes, scales, zeros)
-    y = build.matmul(a, weights.reshape((N, blocks * block_size)).slice(1, 0, K).transpose((1, 0)))
+    matrix = weights.reshape((N, blocks * block_size)).slice(1, 0, K).transpose((1, 0))
+    y = build.matmul(a, matrix, may_round=accuracy_level == _INT8_ACCURACY)
     return y if bias is None else y + bias
 
 
