@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from strida.errors import InputError, LimitError, ModelError, StridaError
-from strida.formats.files import ModelFile
+from strida.formats.files import ModelFile, Recipe
 from strida.ir.graph import Graph
 
 _EXPORT = "export the model to ONNX first"
@@ -18,7 +18,7 @@ _NOT_MODELS = {
     _ZIP + rb".{26}[^/]*/data\.pkl": "a PyTorch checkpoint or TorchScript file; export it with torch.onnx.export",
     rb"\x80[\x02-\x05][^\0]": "a pickle, such as a PyTorch checkpoint; export the model with torch.onnx.export",
     rb'.{4}\0{4}\{\s*"': f"a safetensors file, which holds weights but no graph; {_EXPORT}",
-    rb"GGUF": "a GGUF file, which is for llama.cpp; use the model's ONNX export",
+    rb"GGUF": "a GGUF file, which holds a language model; open it with strida.llm.load",
     rb"\x89HDF\r\n": "an HDF5 file, such as a Keras model; convert it to TFLite or ONNX first",
     rb"\x93NUMPY": "a NumPy array, not a model",
     rb".{4}ORTM": "in onnxruntime's own .ort format; use the .onnx file that it was made from",
@@ -35,6 +35,8 @@ def read(
 
     `shapes` are those that the caller will declare for some inputs, so a translation must not rely on the file's.
     """
+    if isinstance(file, Recipe):
+        return file.build()
     try:
         return _read(file, signature, shapes)
     except (StridaError, ImportError):

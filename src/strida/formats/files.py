@@ -13,6 +13,7 @@ from pathlib import Path, PurePosixPath
 
 from strida.errors import ModelError
 from strida.formats import hub
+from strida.ir.graph import Graph
 
 Bytes = bytes | mmap.mmap
 
@@ -106,3 +107,21 @@ class ModelFile:
         if not found.is_file():
             raise ModelError(f'{self.name} needs the file "{location}", which is missing; put it in {folder}')
         return found
+
+
+class Recipe(ModelFile):
+    """A model that code builds from some files. The cache knows it by what `describe` says, and so may spare that work."""
+
+    def __init__(self, path: Path, describe: Callable[[], bytes], build: Callable[[], Graph]) -> None:
+        super().__init__(describe(), path)
+        self.describe, self.build = describe, build
+
+    def may_have_changed(self) -> bool:
+        self.data = self.describe()
+        return True
+
+
+def version_of(path: Path) -> object:
+    """It differs once the file has been written, and unlike a digest it costs nothing for a file of gigabytes."""
+    status = path.stat()
+    return str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

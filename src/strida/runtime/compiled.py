@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from strida.errors import InputError
 from strida.formats.files import ModelFile
 from strida.ir.dtypes import Array
-from strida.ir.graph import Graph
+from strida.ir.graph import Graph, TensorInfo
 from strida.lazy import lazy
 from strida.runtime import cache
 from strida.runtime.backend import Backend, NativeBackend
@@ -47,9 +49,12 @@ class Compiled:
         self.signatures = signatures if isinstance(source, ModelFile) else ()
         self._file = source if self.signatures else None
         self._siblings: dict[str, Compiled] = {}
-        self.initial_state: dict[str, Array] = {name: self.graph.initializers[name] for name in state}
+        self.initial_state: dict[str, Array] = {
+            x.name: self.graph.initializers[x.name] if interface.has_first_values else np.empty(x.shape, x.dtype)  # type: ignore[arg-type]
+            for x in state
+        }
         self.first = Segment(self.store, ("", 0, False))
-        self.shortcuts = Shortcuts(self.inputs, state)
+        self.shortcuts = Shortcuts(self.inputs, self.initial_state)
         self.expects_wrongly = False  # a plan's expectation has failed on a valid call, so all calls are now cautious
 
     @property
@@ -64,7 +69,7 @@ class Compiled:
             store = Store(file, self.backend, (self.entry, self.placement))
         stored = store.interface() if store else None
         # The state's first values are in the file. Reading it now saves checking later that it has not changed.
-        interface = stored if stored and not stored.state else self._interface()
+        interface = stored if stored and not stored.has_first_values else self._interface()
         if store and not stored:
             store.add_interface(interface)
         self.store = store
@@ -72,7 +77,8 @@ class Compiled:
 
     def _interface(self) -> Interface:
         graph = self.graph
-        return Interface(tuple(graph.inputs), tuple(graph.outputs), graph.state, graph.metadata, graph.signatures)
+        state = tuple(TensorInfo(name, (x := graph.initializers[name]).dtype, x.shape) for name in graph.state)
+        return Interface(tuple(graph.inputs), tuple(graph.outputs), state, graph.metadata, graph.signatures)
 
     def sibling(self, signature: str) -> Compiled:
         """Another entry point of the same file."""

@@ -39,9 +39,14 @@ class Interface(NamedTuple):
 
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
-    state: dict[str, str]
+    state: tuple[TensorInfo, ...]
     metadata: dict[str, str]
     signatures: tuple[str, ...]
+
+    @property
+    def has_first_values(self) -> bool:
+        """Of its state. One that starts empty, as a cache does, has none."""
+        return any(0 not in (info.shape or ()) for info in self.state)
 
 
 class Extent(NamedTuple):
