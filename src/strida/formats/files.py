@@ -110,7 +110,7 @@ class ModelFile:
 
 
 class Recipe(ModelFile):
-    """A model that code builds from some files. The cache knows it by what `describe` says, and so may spare that work."""
+    """A model that code builds from some files. The cache knows it by what `describe` says, and may spare that work."""
 
     def __init__(self, path: Path, describe: Callable[[], bytes], build: Callable[[], Graph]) -> None:
         super().__init__(describe(), path)

@@ -100,7 +100,7 @@ class _Decoder:
         if rotary is None:
             return x
         if rotary not in self.angles:
-            angles = self.step.positions[:, :, None].astype("float32") * np.float32(rotary.frequencies)
+            angles = self.step.positions[:, :, None].astype("float32") * np.array(rotary.frequencies, "float32")
             self.angles[rotary] = E.cos(angles) * rotary.magnitude, E.sin(angles) * rotary.magnitude
         options = {"interleaved": int(rotary.interleaved), "rotary_embedding_dim": 2 * len(rotary.frequencies)}
         return apply("RotaryEmbedding", x.swapaxes(1, 2), *self.angles[rotary], **options).swapaxes(1, 2)

@@ -64,13 +64,15 @@ class CpuPipeline(Pipeline):
     def rewrites(self) -> dict[str, Rewrite]:
         target = self.target
         fits = functools.partial(few_queries.fits, target=target)
-        rewrites = passes.REWRITES | {"attention": functools.partial(recognise, fits=fits), "strips": split_into_strips}
+        rewrites: dict[str, Rewrite] = passes.REWRITES | {"attention": functools.partial(recognise, fits=fits)}
+        rewrites["strips"] = split_into_strips
         if steps := lookup_steps(target):
             rewrites["tables"] = functools.partial(tabulate, lookup_steps=steps)
         if target.has_matrix_unit or target.multiplies_bfloat16:
             read_by = functools.partial(read_as_bfloat16, target=target)
             rewrites["halves"] = functools.partial(store_halves, half=amx.bfloat16(), read_by=read_by)
-        return rewrites | {"select": functools.partial(select, target=target), "lookups": unpack_after_lookup}
+        rewrites["select"] = functools.partial(select, target=target)
+        return rewrites | {"lookups": unpack_after_lookup}
 
     def generate(self, group: Group) -> Call:
         k = Kernel(self.target)

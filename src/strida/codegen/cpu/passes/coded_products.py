@@ -47,8 +47,8 @@ def matmul(op: MatMul, target: Target, rounded: Rounded) -> Tensor | None:
     rows, depth = product(left.shape[:-1]), hint(left.shape[-1])
     key = left.reshape((rows, depth)), run, 0 if common_zero is None else common_zero - coded.lowest
     if key not in rounded:
-        shape = (rows, depth // run * record_bytes(run))
-        rounded[key] = RoundedRows(UINT8, shape, (contiguous_rows(key[0]),), 0, *key[1:]).tensor
+        records = (rows, depth // run * record_bytes(run))
+        rounded[key] = RoundedRows(UINT8, records, (contiguous_rows(key[0]),), 0, *key[1:]).tensor
     weights = [*_planes(codes, planes, run, shift, tile), *(x for term in stored for _, x in term)]
     operands, shape = (rounded[key], first_panel, *weights), (rows, op.shape[-1])
     return CodedGemm(FLOAT32, shape, operands, op.flops, tile, (), (rows,), None, False, coded=coded).tensor

@@ -40,11 +40,10 @@ def attention(k: Kernel, group: Group) -> str:
 class _Rows:
     """The keys or the values of one head."""
 
-    def __init__(self, k: Kernel, x: Tensor, offsets: Tensor, batch: Sequence[Index]) -> None:
-        self.k, self.x, self.steps = k, x, [k.size(each.region.strides[len(batch)]) for each in (x, offsets)]
-        self.start, self.offsets = (
-            k.address(y) + k.offset(batch, y.region.strides[: len(batch)]) for y in (x, offsets)
-        )
+    def __init__(self, k: Kernel, operands: Sequence[Tensor], batch: Sequence[Index]) -> None:
+        (x, offsets), axis = operands, len(batch)
+        self.k, self.x, self.steps = k, x, [k.size(y.region.strides[axis]) for y in (x, offsets)]
+        self.start, self.offsets = (k.address(y) + k.offset(batch, y.region.strides[:axis]) for y in (x, offsets))
 
     def load(self, key: Value, columns: range) -> list[Value]:
         k, dtype = self.k, self.x.dtype
@@ -66,7 +65,7 @@ class _Attention:
         score = Point(k, op.formula, self.key_axis + 1)
         for batch, first_share, end_share in k.tasks(*op.batch, op.shape[1]):
             points = [score.moved(dict(enumerate([*batch, *query]))) for query in op.queries]
-            keys, values = _Rows(k, *op.operands[1:3], batch), _Rows(k, *op.operands[3:5], batch)
+            keys, values = _Rows(k, op.operands[1:3], batch), _Rows(k, op.operands[3:5], batch)
             for share in k.range(first_share, end_share):
                 start = k.min(share * k.size(self.share), k.size(op.keys))
                 first, end = self.unmasked(points, start, k.min(start + k.size(self.share), k.size(op.keys)))
