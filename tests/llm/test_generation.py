@@ -32,6 +32,13 @@ def test_ids_need_no_tokenizer_and_a_list_is_one_batch():
             call()
 
 
+def test_ids_have_text_only_if_the_tokenizer_is_known():
+    for pre, text in (("gpt-2", "a"), ("novel", "")):
+        model, decoder = model_with(byte_level(pre))
+        decoder.script = iter([4 + ord("a")])
+        assert model.submit([5]).result().text == text
+
+
 @pytest.mark.parametrize("make", [byte_level, sentencepiece])
 def test_text_and_chat(make):
     model, decoder = model_with(make())

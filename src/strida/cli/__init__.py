@@ -10,13 +10,14 @@ from typing import Annotated
 import typer
 
 import strida
-from strida.cli import converting, examining, running, system, terminal
+from strida.cli import chatting, converting, examining, running, system, terminal
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 for command in (
     running.run,
     running.bench,
+    chatting.chat,
     examining.inspect,
     examining.profile,
     examining.compare,

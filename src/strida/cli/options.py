@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from strida.api import load
 from strida.errors import InputError
 from strida.runtime.model import Model
+
+if TYPE_CHECKING:
+    from strida.llm.model import LanguageModel
 
 Source = Annotated[str, Argument(metavar="MODEL", help="A model file or folder, or hf://owner/repo/file.")]
 Inputs = Annotated[
@@ -37,6 +40,8 @@ Places = Annotated[
 ]
 Threads = Annotated[int | None, Option(help="By default, all the cores that this process may use.")]
 Precision = Annotated[str, Option(help="Of the arithmetic on floats.")]
+Weights = Annotated[str | None, Option(metavar="int8|int4", help="Quantise a language model as it loads.")]
+Context = Annotated[int | None, Option(min=1, help="The most tokens that a language model holds in a sequence.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
@@ -54,6 +59,14 @@ def load_model(
     return load(
         source, shapes=parse_shapes(shapes), device=device, threads=threads, precision=precision, placement=pins
     )
+
+
+def load_language_model(
+    source: str, weights: Any, context: int | None, device: str, threads: int | None, precision: str
+) -> LanguageModel:
+    from strida import llm
+
+    return llm.load(source, weights, context, device=device, threads=threads, precision=precision)
 
 
 def parse_shapes(items: Iterable[str] | None) -> dict[str, list[int | str]]:

@@ -10,10 +10,11 @@ import numpy as np
 from typer import Option
 
 from strida import tools
-from strida.cli import options, paths, terminal
+from strida.cli import options, paths, terminal, token_rates
 from strida.cli.arrays import InputReader, flattened, save_arrays, storable
 from strida.cli.label_files import Labels, parse_labels, read_labels
 from strida.cli.labels import Guess, is_classifier, top_classes
+from strida.errors import InputError
 from strida.ir.dtypes import Array
 from strida.runtime.model import Model, RunReport
 from strida.tools.codes import dequantized
@@ -97,6 +98,11 @@ def bench(
     source: options.Source,
     inputs: options.Inputs = None,
     runs: Annotated[int | None, Option(help="By default, as many as fit in two seconds.")] = None,
+    prompt_tokens: Annotated[int | None, Option(min=1, help="For a language model; by default 512.")] = None,
+    new_tokens: Annotated[int | None, Option(min=1, help="That a language model generates; by default 64.")] = None,
+    sequences: Annotated[int | None, Option(min=1, help="That a language model generates together.")] = None,
+    weights: options.Weights = None,
+    context: options.Context = None,
     shape: options.Shapes = None,
     size: options.Sizes = None,
     seed: options.Seed = 0,
@@ -108,8 +114,16 @@ def bench(
     precision: options.Precision = "fp32",
     as_json: options.Json = False,
 ) -> None:
-    """Time whole runs of a model."""
+    """Time whole runs of a model, or a language model's tokens a second."""
     paths.check_order(source, inputs or ())
+    if paths.is_language_model(source) or any((prompt_tokens, new_tokens, sequences, weights, context)):
+        if any((inputs, shape, size, mean, std, place)):
+            raise InputError("a language model takes no inputs, --shape, --size, --mean, --std or --place")
+        with terminal.progress_shown():
+            language_model = options.load_language_model(source, weights, context, device, threads, precision)
+            rates = token_rates.measure(language_model, prompt_tokens, new_tokens, sequences or 1, runs, seed)
+        (terminal.print_json if as_json else _print_rates)(rates)
+        return
     model = options.load_model(source, shape, device, place, threads, precision)
     timing = tools.bench(model, InputReader(model, size, mean, std, seed).complete(inputs), runs=runs)
     if as_json:
@@ -121,6 +135,13 @@ def bench(
     terminal.say(f"Arithmetic  {timing.flops / 1e9:.3g} GFLOP, at {timing.flops / timing.median / 1e9:.1f} GFLOP/s")
     terminal.say(f"Memory      {amount(timing.memory_bytes)}, without the weights")
     terminal.say(f"Host steps  {timing.host_steps}")
+
+
+def _print_rates(rates: token_rates.TokenRates) -> None:
+    each = f" in each of {rates.sequences} sequences" if rates.sequences > 1 else ""
+    terminal.say(f"Prompt      {rates.prompt_tokens_per_second:.1f} tokens/s over {rates.prompt_tokens} tokens")
+    terminal.say(f"Generating  {rates.new_tokens_per_second:.1f} tokens/s over the next {rates.new_tokens}{each}")
+    terminal.say(f"First run   {duration(rates.first)}")
 
 
 def _classify(model: Model, outputs: Mapping[str, Any], labels: Labels | None, top: int) -> list[list[Guess]] | None:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections import abc
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeAlias, Unpack, overload
 
-import numpy as np
-
-from strida.errors import InputError
+from strida.errors import InputError, UnsupportedError
 from strida.lazy import lazy
 from strida.llm.generation.batch import Batch
 from strida.llm.generation.options import Options, Settings, is_whole, settle
@@ -118,14 +117,15 @@ class LanguageModel:
 
     def submit(self, prompt: Prompt, **options: Unpack[Options]) -> Request:
         """Adds a prompt to the batch and returns at once. The request gives tokens, log-probabilities and counts."""
-        return Request(self._batch, self._reply(_plain(prompt), settle(options, self._assets.defaults)))
+        settings = settle(options, self._assets.defaults)
+        return Request(self._batch, self._reply(_plain(prompt), settings, with_text=True))
 
     def _settle_plain(self, options: Options) -> Settings:
         if options.get("logprobs") is not None:
             raise InputError("log-probabilities come with a request: model.submit(prompt, logprobs=...).result()")
         return settle(options, self._assets.defaults)
 
-    def _reply(self, prompt: str | list[Any], settings: Settings) -> Reply:
+    def _reply(self, prompt: str | list[Any], settings: Settings, *, with_text: bool = False) -> Reply:
         ids = self._checked(self._encode(prompt, settings), "the prompt")
         if not ids:
             raise InputError("the prompt is empty")
@@ -138,8 +138,13 @@ class LanguageModel:
         if not settings.ignore_eos:
             ends += self._assets.end_tokens
         strings = [stop for stop in settings.stop if isinstance(stop, str)]
-        text = None
-        if tokenizer := self._assets.tokenizer_for("a stop string") if strings else self._assets.tokenizer:
+        tokenizer = text = None
+        if strings or not _is_ids(prompt):
+            tokenizer = self._assets.tokenizer_for("a stop string")
+        elif with_text:
+            with suppress(UnsupportedError):  # ids work whatever the tokenizer
+                tokenizer = self._assets.tokenizer
+        if tokenizer:
             ends += [tokenizer.special[string] for string in strings if string in tokenizer.special]
             begins = _is_messages(prompt) and prompt[-1]["role"] != "assistant"  # type: ignore[index]
             text = TextStream(tokenizer, strings, continues=not begins and any(map(tokenizer.spell, reversed(ids))))
@@ -193,4 +198,8 @@ def _is_messages(prompt: str | list[Any]) -> bool:
 
 
 def _is_batch(prompt: str | list[Any]) -> bool:
-    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list | tuple | range | np.ndarray)
+    return isinstance(prompt, list) and bool(prompt) and _is_prompt(prompt[0])
+
+
+def _is_prompt(item: Any) -> bool:
+    return isinstance(item, str | list | tuple | range) or getattr(item, "ndim", 0) > 0

@@ -80,7 +80,9 @@ class Batch:
         """The last token of each reply that is under way, and pieces of the prompts, first come first served."""
         budget = SHARED_PROMPT_PIECE if any(reply.tokens for reply in self._running) else PROMPT_PIECE
         work, replies = {}, deque(self._running)
-        while reply := replies.popleft() if replies else self._admit() if budget else None:
+        while replies or budget:
+            if (reply := replies.popleft() if replies else self._admit()) is None:
+                break
             sequence = self._running[reply]
             if len(sequence) == len(reply.ids):  # an interrupted step lost its logits
                 sequence.truncate(len(sequence) - 1)

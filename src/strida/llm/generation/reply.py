@@ -54,8 +54,8 @@ class Reply:
 
     @property
     def ended(self) -> bool:
-        if self.finish_reason is None and not self.cancelled:
-            self.cancelled = any(event.is_set() for event in self._events) or self.cancelled
+        if any(event.is_set() for event in self._events):
+            self.cancelled = True  # for good, even if the event is cleared
         return self.finish_reason is not None or self.error is not None or self.cancelled
 
     def check(self) -> FinishReason:

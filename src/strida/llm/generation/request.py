@@ -35,13 +35,14 @@ class Request:
         def has_news() -> bool:
             return reply.ended or given < len(reply.tokens)
 
-        while not reply.ended or given < len(reply.tokens):
+        while not reply.ended:
             if given < len(reply.tokens):
                 yield reply.tokens[given]
                 given += 1
             else:
                 self._batch.step(has_news)
         reply.check()
+        yield from reply.tokens[given:]
 
     @property
     def done(self) -> bool:

@@ -126,14 +126,13 @@ class GgufVocabulary:
             "model": {"type": "BPE", "vocab": self._ids, "merges": self._merges_by_score(), **fallback},
         }
 
-    def _merges_by_score(self) -> list[tuple[str, str]]:
+    def _merges_by_score(self) -> list[str]:
         """SentencePiece joins whichever two neighbours make the piece with the best score."""
         scores = self._for_each_token("scores", float | int, 0.0)
-        pieces = {
-            piece: score for piece, score, kind in zip(self.tokens, scores, self._types, strict=True) if kind == _NORMAL
-        }
+        entries = zip(self.tokens, scores, self._types, strict=True)
+        pieces = {piece: score for piece, score, kind in entries if kind == _NORMAL and " " not in piece}
         return [
-            (piece[:cut], piece[cut:])
+            f"{piece[:cut]} {piece[cut:]}"
             for piece in sorted(pieces, key=pieces.__getitem__, reverse=True)
             for cut in range(len(piece) - 1, 0, -1)
             if piece[:cut] in pieces and piece[cut:] in pieces
