@@ -15,8 +15,7 @@ AMPLE_PIXELS = 16  # along an axis of an image, as the deepest layers really are
 
 # Requests to a language model
 MOST_REQUESTS = 32  # in one step; further requests wait, as each takes a cache and the weights are shared well by then
-PROMPT_PIECE = 512  # tokens of prompts in one step; products are at full speed, and a newcomer soon gets its turn
-SHARED_PROMPT_PIECE = 64  # the same while other requests are waiting for their next token
+SHARED_PROMPT_PIECE = 64  # tokens of prompts in one step, while other requests are waiting for their next token
 KEPT_SEQUENCES = 4  # of finished requests, for later prompts that begin alike
 SAMPLING_BLOCK = 1024  # logits whose sum or maximum is taken together, so that a search need look at only a few
 

@@ -47,7 +47,7 @@ def chatting(replies, context=2000, metadata=None):
         decoder.script = script()
         return request
 
-    model.submit, decoder.prepare = say, lambda: None
+    model.submit, decoder.prepare = say, lambda batches: None
     return model, prompts
 
 

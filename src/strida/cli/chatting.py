@@ -36,7 +36,7 @@ def chat(
     context: options.Context = None,
     device: options.Device = "cpu",
     threads: options.Threads = None,
-    precision: options.Precision = "fp32",
+    precision: options.AnyPrecision = None,
     as_json: Annotated[bool, Option("--json", help="Print each reply as one line of JSON, once it ends.")] = False,
 ) -> None:
     """Talk to a language model."""

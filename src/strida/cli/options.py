@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from strida.api import load
+from strida.api import Options, load
 from strida.errors import InputError
 from strida.runtime.model import Model
 
@@ -40,6 +40,7 @@ Places = Annotated[
 ]
 Threads = Annotated[int | None, Option(help="By default, all the cores that this process may use.")]
 Precision = Annotated[str, Option(help="Of the arithmetic on floats.")]
+AnyPrecision = Annotated[str | None, Option(help="Of the arithmetic. By default fp32, or int8 for a language model.")]
 Weights = Annotated[str | None, Option(metavar="int8|int4", help="Quantise a language model as it loads.")]
 Context = Annotated[int | None, Option(min=1, help="The most tokens that a language model holds in a sequence.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -62,11 +63,12 @@ def load_model(
 
 
 def load_language_model(
-    source: str, weights: Any, context: int | None, device: str, threads: int | None, precision: str
+    source: str, weights: Any, context: int | None, device: str, threads: int | None, precision: str | None
 ) -> LanguageModel:
     from strida import llm
 
-    return llm.load(source, weights, context, device=device, threads=threads, precision=precision)
+    given = Options(precision=precision) if precision else Options()
+    return llm.load(source, weights, context, **Options(device=device, threads=threads) | given)
 
 
 def parse_shapes(items: Iterable[str] | None) -> dict[str, list[int | str]]:

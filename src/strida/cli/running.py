@@ -111,7 +111,7 @@ def bench(
     device: options.Device = "cpu",
     place: options.Places = None,
     threads: options.Threads = None,
-    precision: options.Precision = "fp32",
+    precision: options.AnyPrecision = None,
     as_json: options.Json = False,
 ) -> None:
     """Time whole runs of a model, or a language model's tokens a second."""
@@ -124,7 +124,7 @@ def bench(
             rates = token_rates.measure(language_model, prompt_tokens, new_tokens, sequences or 1, runs, seed)
         (terminal.print_json if as_json else _print_rates)(rates)
         return
-    model = options.load_model(source, shape, device, place, threads, precision)
+    model = options.load_model(source, shape, device, place, threads, precision or "fp32")
     timing = tools.bench(model, InputReader(model, size, mean, std, seed).complete(inputs), runs=runs)
     if as_json:
         terminal.print_json(timing)

@@ -3,9 +3,10 @@
 The public interface is the names in `__all__`. The modules of this package may change between releases.
 """
 
-from strida.llm.generation.reply import Reply, Token
+from strida.llm.generation.reply import Token
+from strida.llm.generation.request import Completion, Request
 from strida.llm.loading import load
 from strida.llm.model import LanguageModel
 from strida.llm.sequence import Sequence
 
-__all__ = ["LanguageModel", "Reply", "Sequence", "Token", "load"]
+__all__ = ["Completion", "LanguageModel", "Request", "Sequence", "Token", "load"]

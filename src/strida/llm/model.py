@@ -17,8 +17,8 @@ from strida.llm.text.assets import Assets
 from strida.llm.text.streaming import TextStream
 
 if TYPE_CHECKING:
-    from strida.llm.generation.decoding import Decoder, Sequence
     from strida.llm.generation.schema import SchemaCompiler
+    from strida.llm.sequence import Decoder, Sequence
 
 Messages: TypeAlias = abc.Sequence[Mapping[str, Any]]
 Ids: TypeAlias = abc.Sequence[int]
@@ -48,9 +48,9 @@ class LanguageModel:
     def has_chat_template(self) -> bool:
         return self._assets.template is not None
 
-    def prepare(self) -> None:
-        """Compiles all that a conversation needs."""
-        self._decoder.prepare()
+    def prepare(self, *, batches: bool = False) -> None:
+        """Compiles all that a conversation needs; with `batches`, also what several requests at once do."""
+        self._decoder.prepare(batches)
 
     def sequence(self) -> Sequence:
         """An empty key/value cache, for working with logits directly."""

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 from strida.errors import Stopped
 from strida.llm.generation.prefixes import PrefixCache
 from strida.llm.generation.reply import Reply
-from strida.tuning import MOST_REQUESTS, PROMPT_PIECE, SHARED_PROMPT_PIECE
+from strida.tuning import MOST_REQUESTS, PROMPT_PIECE_TOKENS, SHARED_PROMPT_PIECE
 
 if TYPE_CHECKING:
-    from strida.llm.generation.decoding import Decoder, Sequence
+    from strida.llm.sequence import Decoder, Sequence
 
 _POLL_SECONDS = 0.05  # between a waiting thread's looks at its stop event
 
@@ -78,7 +78,7 @@ class Batch:
 
     def _schedule(self) -> dict[Reply, list[int]]:
         """The last token of each reply that is under way, and pieces of the prompts, first come first served."""
-        budget = SHARED_PROMPT_PIECE if any(reply.tokens for reply in self._running) else PROMPT_PIECE
+        budget = SHARED_PROMPT_PIECE if any(reply.tokens for reply in self._running) else PROMPT_PIECE_TOKENS
         work, replies = {}, deque(self._running)
         while replies or budget:
             if (reply := replies.popleft() if replies else self._admit()) is None:

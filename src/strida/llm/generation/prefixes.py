@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from strida.tuning import KEPT_SEQUENCES
 
 if TYPE_CHECKING:
-    from strida.llm.generation.decoding import Decoder, Sequence
+    from strida.llm.sequence import Decoder, Sequence
 
 
 class PrefixCache:
