@@ -44,6 +44,7 @@ MOST_MASK_STEPS = 48  # a longer formula costs each head more than loading its r
 
 # Compiling
 SMALL_WEIGHT_BYTES = 1 << 16  # constants up to this size are folded together, and copied rather than left in their file
+WORTH_COMPILING = 1 << 26  # elements, which NumPy folds in the time that compiling kernels for them takes
 FUNCTIONS_PER_OBJECT = 8  # each object file costs a dozen waits for the GIL
 
 # CPU: tasks and loops

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -26,8 +27,19 @@ def aligned_bytes(size: int) -> Array:
     return block[start : start + size]
 
 
+class Packer(Protocol):
+    """Computes some constants sooner than NumPy would."""
+
+    def __contains__(self, buffer: Buffer) -> bool: ...
+
+    def fill(self, buffer: Buffer, result: Array) -> None: ...
+
+
 def fold(
-    buffers: Collection[Buffer], poll: Callable[[], None], reserve: Callable[[int], None] = lambda size: None
+    buffers: Collection[Buffer],
+    poll: Callable[[], None],
+    reserve: Callable[[int], None] = lambda size: None,
+    packer: Packer | None = None,
 ) -> dict[Buffer, Array]:
     """The bytes of each buffer. `reserve` hears of those that a model makes from next to nothing, as a range is."""
     folded: dict[Buffer, Array] = {
@@ -42,9 +54,16 @@ def fold(
     if generated := [_bytes(part) for part in parts if _bytes(part) > _WORTH_COUNTING and part.is_generated]:
         reserve(max(generated))
     block = aligned_bytes(sum(sizes))
-    for buffer, value, size in zip(missing, _values(missing, poll), sizes, strict=True):
-        folded[buffer], block = block[: value.nbytes], block[size:]
-        folded[buffer].view(value.dtype).reshape(value.shape)[...] = value
+    values = _values([buffer for buffer in missing if buffer not in (packer or ())], poll)
+    for buffer, size in zip(missing, sizes, strict=True):
+        folded[buffer], block = block[: _bytes(buffer)], block[size:]
+        result = folded[buffer].view(buffer.dtype)
+        if packer and buffer in packer:
+            poll()
+            packer.fill(buffer, result.reshape(tuple(map(hint, buffer.shape))))
+        else:
+            value = next(values)
+            result.reshape(value.shape)[...] = value
     return folded
 
 

@@ -26,6 +26,7 @@ from strida.ir.dtypes import Array, named
 from strida.ir.lowered import Conditions, Lowered
 from strida.ir.sizes import expected
 from strida.ir.tensor import Buffer
+from strida.runtime.packing import Packer
 from strida.runtime.program import NativeProgram, Program
 from strida.runtime.run import Run
 from strida.runtime.workspace import Workspaces
@@ -142,8 +143,10 @@ class NativeBackend:
         yield from held.items()
         missing = {digests[x]: x for x in buffers if (device, digests[x]) not in held}.values()
         together = dict.fromkeys(x for x in missing if not device or expected(x.size) <= _FEW_WEIGHTS)
+        on_cpu = NativeBackend(self.cpu, {}, self.cpu.name, self.precision)  # whose working memory ends with it
+        packer = Packer(missing, lambda plan: on_cpu.compile(plan, run, {}))
         for batch in (together, *([x] for x in missing if x not in together)):
-            for buffer, content in fold(batch, run.poll, run.reserve).items():
+            for buffer, content in fold(batch, run.poll, run.reserve, packer).items():
                 yield (device, digests[buffer]), self._placed(device, digests[buffer], content)
 
     def _placed(self, device: int, digest: str, content: Array) -> Allocation:
