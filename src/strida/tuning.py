@@ -73,7 +73,6 @@ GEMM_FEWEST_CHANNELS = 16  # below this, one tap is too short a run for the tile
 GEMM_DEPTH_STEP = 16  # slices of the channels begin on a cache line
 BFLOAT16_FEWEST_COLUMNS = 8  # with fewer, it gains nothing
 CODES_PREFETCH_BYTES = 2048  # memory answers in the time that so many codes take
-FACTORS_PREFETCH_BYTES = 512  # and their scales
 CODED_TILE_ROWS = {32: 6, 16: 4}  # by the number of vector registers; each sum needs two, or one and a place in memory
 CODED_TILE_VECTORS = 2
 SCORE_BLOCK_BYTES = 16 << 10  # of attention's scores; half of a first-level cache
@@ -117,10 +116,14 @@ GPU_QUERY_TEAM = 8  # threads that share a query
 GPU_MOST_QUERY_TEAMS = 16  # in a group, which all reuse each block of keys
 GPU_ATTENTION_WARPS = 4  # likewise on tensor cores
 GPU_TENSOR_KEY_BLOCK = 64  # its scores fill the registers; small heads leave room for twice as many
+GPU_SHARES_TO_FILL = 4  # teams for each processor, among which the keys of very few queries are divided
+GPU_KEYS_IN_FLIGHT = 4  # that such a team asks for before it uses any
 GPU_SMALL_HEAD = 32  # the largest size of such a head
 
 # GPU: products
 GPU_THIN = 4  # rows or columns, which reuse too little to be worth tiles
+GPU_STREAMED_WEIGHTS = 1 << 16  # of a thin product; fewer are not worth a template of their own
+GPU_WEIGHTS_IN_FLIGHT = 64  # that a thread of such a product asks for before it uses any
 GPU_FEW_WEIGHTS = 1 << 15  # every group reads the same ones, which would crowd a few slices of L2
 GPU_FEW_SUMS = 32  # for each thread; they leave registers free to hold the epilogue's operands early
 GPU_DEPTH_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)  # they give a product with few results enough groups

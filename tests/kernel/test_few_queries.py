@@ -33,7 +33,7 @@ def test_keys_that_a_table_picks_from_a_pool(group, queries, size, stored, devic
         visible[1, 0, 0, 0] &= keys != 37  # a query that sees nothing gives NaN
         k, v = np.split(pool[:, rows].swapaxes(0, 1)[:, :, None], 2, axis=1)
         assert_same(model(q, pool, rows, visible), attention(q, k, v, visible))
-    assert device != "cpu" or "few_queries" in kinds(model)
+    assert device == "reference" or "few_queries" in kinds(model)
 
 
 @pytest.mark.parametrize("device", DEVICES)

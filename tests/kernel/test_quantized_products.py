@@ -132,3 +132,13 @@ def test_large_matrices_of_halves_stay_halves(half):
     for x in (random(1, 512), random(23, 512)):
         assert_close(model(x), x.astype(float) @ matrix.astype(float).T)
     assert weight_bytes(model) < 1.2 * matrix.nbytes
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("name", "rows"), [("q4_0", 1), ("q8_0", 3), ("q4_k", 1), ("q5_k", 2), ("q6_k", 1), ("f2", 2)])
+def test_a_few_rows_in_floats(name, rows, device):
+    matrix = random(30, 2304).astype("f2")
+    weights, matrix = (E.const(matrix).astype("float32"), matrix) if name == "f2" else quantized(name, 30, 2304)
+    model, x = strida.build({"y": E.input("x", (rows, 2304)) @ weights.T + 1}, device=device), random(rows, 2304)
+    assert_close(model(x), x.astype(float) @ matrix.T + 1)
+    assert device in ("cpu", "reference") or kinds(model) == ["streamed"]

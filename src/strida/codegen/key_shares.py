@@ -58,7 +58,7 @@ def has_few_queries(op: Attention) -> bool:
 
 def suits_shares(op: Attention, lanes: int) -> bool:
     """Whether the keys may be many, and are rows of whole vectors, as are the values."""
-    rows = [_rows(x)[0] for x in (op.operands[1].move_axis(-1, -2), op.operands[2])]
+    rows = [x for x, _ in stored_rows(op)]
     whole = all(isinstance(size := x.shape[-1], int) and size % lanes == 0 and x.region.strides[-1] == 1 for x in rows)
     return whole and may_reach(op.operands[2].shape[-2], tuning.FEWEST_SHARED_KEYS)
 
@@ -69,8 +69,7 @@ def split_keys(op: Attention, enough_tasks: int) -> Tensor:
     shared = hint(batch[-1]) if batch and isinstance(batch[-1], int) and _is_shared(keys, values) else 1
     group = max(n for n in range(1, tuning.MOST_SHARING_QUERIES // hint(count) + 1) if shared % n == 0)
     batch = [*batch[:-1], *[each // group for each in batch[-1:]]]
-    rows = [part for x in (keys.move_axis(-1, -2), values) for part in _rows(x)]
-    rows = [x.reshape((*batch, group, *x.shape[-2:])).select(-3, 0) for x in rows]
+    rows = [x.reshape((*batch, group, *x.shape[-2:])).select(-3, 0) for pair in stored_rows(op) for x in pair]
     queries, *reads = (x.reshape((*batch, group, *x.shape[-2:])) for x in (queries.dense(), *reads))
     operands = queries, rows[0], rows[1].select(-1, 0), rows[2], rows[3].select(-1, 0), *reads
     shape = (3, ceil_div(enough_tasks, expected(product(batch))), *batch, group, count, size)
@@ -85,8 +84,12 @@ def _is_shared(*tensors: Tensor) -> bool:
     return all(x.region.strides[-3] == 0 for x in tensors)
 
 
+def stored_rows(op: Attention) -> list[tuple[Tensor, Tensor]]:
+    """The keys and the values [..., N, D], each with offsets for its elements that are the same along a row."""
+    return [_rows(op.operands[1].move_axis(-1, -2)), _rows(op.operands[2])]
+
+
 def _rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """[..., N, D] as it is stored, and an offset for each of its elements that is the same along a row."""
     x = as_stored(x)
     gathered = made_by(x, "gather")
     if gathered and gathered[1].region.strides[-1] == 0:

@@ -92,7 +92,7 @@ class _Decoder:
         queries, keys, values = (y.reshape(*x.shape[:2], -1, settings.head_size) for y in self.projections(x, *names))
         queries = self.rotated(self.norm(queries, f"{number}.query_norm"), layer.rotary)
         keys = self.rotated(self.norm(keys, f"{number}.key_norm"), layer.rotary)
-        new = E.concat([keys, values], 2)
+        new = E.concat([y.astype(self.step.cache_type) for y in (keys, values)], 2)
         y = self.step.attend(queries, new, settings.attention_scale, layer.window, settings.score_cap)
         return self.linear(y, f"{number}.attention_output")
 

@@ -41,7 +41,7 @@ class Step:
         updates = new.astype(self.cache_type).reshape(-1, heads, size).swapaxes(0, 1)
         places = E.broadcast_to(self.new_rows.reshape(1, -1, 1), updates.shape)
         self.pools[pool] = filled = E.op("ScatterElements", pool, places, updates, axis=1)
-        seen: Expr = E.op("Gather", filled, self.rows, axis=1).swapaxes(0, 1).astype(new.dtype)
+        seen: Expr = E.op("Gather", filled, self.rows, axis=1).swapaxes(0, 1).astype("float32")
         return seen
 
     def attend(

@@ -16,16 +16,19 @@ from strida.codegen.gpu.passes.select import select
 from strida.codegen.gpu.target import Target
 from strida.codegen.gpu.templates import (
     attention,
+    few_queries,
     maps,
     ordering,
     products,
     reductions,
     stencil,
+    streaming,
     tensor_attention,
     tensor_cores,
     tiles,
 )
 from strida.codegen.gpu.wgsl_kernel import WgslKernel
+from strida.codegen.key_shares import KeyShares
 from strida.errors import LimitError
 from strida.ir.dtypes import FLOAT64, DType, is_integer
 from strida.ir.guards import surely_at_most
@@ -41,6 +44,8 @@ _TEMPLATES: dict[type, Callable[[Kernel, Group], str]] = {
     type(None): lambda k, group: (reductions.reduction if group.inner else maps.elementwise_kernel)(k, group),
     products.Product: tiles.tiled_product,
     tensor_cores.TensorProduct: tensor_cores.tensor_product,
+    streaming.StreamedProduct: streaming.streamed_product,
+    KeyShares: few_queries.attention,
     stencil.Stencil: stencil.stencil,
     attention.BlockAttention: attention.attention,
     tensor_attention.TensorAttention: tensor_attention.tensor_attention,

@@ -6,16 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from strida.codegen.cpu.kernel import Kernel
-from strida.codegen.cpu.templates.coded_tile import (
-    CORRECTION,
-    SCALE,
-    TOTAL,
-    CodedTile,
-    record_bytes,
-    tile_function,
-)
+from strida.codegen.cpu.templates.coded_tile import CORRECTION, SCALE, TOTAL, record_bytes, tile_function
 from strida.codegen.cpu.templates.gemm import Gemm, GemmWriter
 from strida.codegen.kernel.ir import F32, I8, I32, U32, Index, Value
+from strida.codegen.planes import Layout
 from strida.codegen.point import Epilogue, fold_lanes
 from strida.passes.schedule import Anchor, Group
 
@@ -34,7 +28,7 @@ class RoundedRows(Anchor):
 class CodedGemm(Gemm):
     """The operands are RoundedRows, the number of the first panel, and then each plane and factor as [panels, ...]."""
 
-    coded: CodedTile = field(kw_only=True)
+    layout: Layout = field(kw_only=True)
 
 
 def round_rows(k: Kernel, group: Group) -> str:
@@ -71,7 +65,7 @@ def gemm(k: Kernel, group: Group) -> str:
 class _Writer(GemmWriter):
     def __init__(self, k: Kernel, op: CodedGemm, epilogue: Epilogue) -> None:
         super().__init__(k, op, epilogue)
-        self.coded, self.sums = op.coded, self.sums.cast(F32.pointer)
+        self.layout, self.sums = op.layout, self.sums.cast(F32.pointer)
 
     def packed(self, batch: Sequence[Index], panel: Value) -> Value:
         """Only the panel's number, as it lies in several arrays."""
@@ -80,7 +74,7 @@ class _Writer(GemmWriter):
     def multiply(self, weights: Value, start: Value, rows: Value) -> None:
         k, full = self.k, self.tile.rows
         panels = [k.address(x) + k.offset([weights], x.region.strides[:1]) for x in self.op.operands[2:]]
-        runs = k.value(k.size(self.left.shape[-1] // record_bytes(self.coded.run)))
+        runs = k.value(k.size(self.left.shape[-1] // record_bytes(self.layout.run)))
         arguments = [self.table + start, self.sums, runs, *panels]
         if isinstance(self.count, int):
             heights = sorted({min(self.count, full), self.count % full} - {0})
@@ -88,4 +82,4 @@ class _Writer(GemmWriter):
             heights = list(range(2, full + 1, 2))
         choice = sum((k.select(rows - start > height, k.value(1), 0) for height in heights[:-1]), k.value(0))
         for number in k.cases(choice, len(heights)):
-            k.effect("call", arguments, tile_function(self.coded, heights[number]))
+            k.effect("call", arguments, tile_function(self.tile, self.layout, heights[number]))

@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from strida import tuning
+from strida.codegen.codes import WORD_BITS
 from strida.codegen.cpu.kernel import Kernel
-from strida.codegen.cpu.passes.codes import WORD_BITS, Coding
+from strida.codegen.cpu.passes.codes import Coding
 from strida.codegen.cpu.templates.tile import Tile, pinned
 from strida.codegen.kernel.ir import F32, I32, U32, Value
 from strida.codegen.point import fold_lanes

@@ -9,13 +9,14 @@ from strida.codegen.contraction import Contraction, contraction, factors
 from strida.codegen.gpu.kernel import divides, is_aligned
 from strida.codegen.gpu.passes.long_rows import in_two_rounds
 from strida.codegen.gpu.target import Target
-from strida.codegen.gpu.templates import tiling
+from strida.codegen.gpu.templates import few_queries, streaming, tiling
 from strida.codegen.gpu.templates.attention import BlockAttention
 from strida.codegen.gpu.templates.ordering import has_few_rivals
 from strida.codegen.gpu.templates.products import Product
 from strida.codegen.gpu.templates.stencil import Stencil
 from strida.codegen.gpu.templates.tensor_attention import HEAD_STEP, TensorAttention
 from strida.codegen.gpu.templates.tensor_cores import CHUNK, TensorProduct
+from strida.codegen.key_shares import has_few_queries
 from strida.codegen.operands import (
     channel_per_output,
     extended,
@@ -27,7 +28,7 @@ from strida.ir.attention import Attention
 from strida.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, is_half
 from strida.ir.estimates import may_reach
 from strida.ir.primitives import Conv, MatMul, Pool, Reduce, Scan, Sort, Update
-from strida.ir.sizes import product
+from strida.ir.sizes import hint, product
 from strida.ir.tensor import Buffer, Tensor, apply
 from strida.passes.contractions import is_compressed, unfolded
 from strida.passes.halves import as_stored
@@ -61,6 +62,8 @@ class _Selector:
             case Pool():
                 operands = as_stored(op.operands[0]), build.full((), build.identity_of(op.op, op.dtype), op.dtype)
                 return Stencil(op.dtype, op.shape, operands, op.flops, op.op, op.window).tensor
+            case Attention() if has_few_queries(op):
+                return few_queries.in_shares(op, self.target)
             case Attention():
                 return self.attention(op)
             case Reduce():
@@ -89,12 +92,24 @@ class _Selector:
         left, right = factors(op)
         rows, columns = product(op.shape[right.rank - 2 : -1]), op.shape[-1]
         thin = not (may_reach(rows, tuning.GPU_THIN + 1) and may_reach(columns, tuning.GPU_THIN + 1))
+        if not may_reach(rows, tuning.GPU_THIN + 1) and (result := self.few_rows(op, left, right)) is not None:
+            return result
         if thin or not (op.dtype in (FLOAT32, FLOAT64) or (op.dtype == INT32 and left.dtype.itemsize == 1)):
             return product_as_reduction(left, self.streamed(op.operands[1], op.dtype), op.dtype)
         left, right = self.stored(left), self.stored(right)
         if halves := isinstance(left.shape[-1], int) and self.for_tensor_cores(left, right):
             left, right = _in_chunks(halves[0]), halves[1]
         return self.product(op, contraction(op, left, right), build.full((), 0, left.dtype), bool(halves))
+
+    def few_rows(self, op: MatMul, left: Tensor, right: Tensor) -> Tensor | None:
+        if op.dtype != FLOAT32 or right.rank != 2 or not right.is_constant:
+            return None
+        if hint(right.size) < tuning.GPU_STREAMED_WEIGHTS:
+            return None
+        rows = as_stored(left).reshape((left.size // right.shape[0], right.shape[0]))
+        if is_compressed(right):
+            return streaming.from_codes(op, rows, right)
+        return streaming.from_halves(op, rows, self.stored(right))
 
     def streamed(self, right: Tensor, dtype: DType) -> Tensor:
         """A matrix whose elements are each read once. Weights stay small, and lie along the depth."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from strida.codegen.gpu.kernel import LANES, Kernel, divides
 from strida.codegen.gpu.target import Target
+from strida.codegen.gpu.templates import few_queries
 from strida.codegen.gpu.templates.reading import read_row
 from strida.codegen.gpu.templates.teams import Teams
 from strida.codegen.gpu.templates.tiles import multiply
@@ -43,7 +44,8 @@ def fits(op: Attention, target: Target) -> bool:
     heads = op.operands[0].shape[-1], op.shape[-1]
     small = all(isinstance(size, int) and size <= _LARGEST_HEAD for size in heads)
     stored = {x.buffer for x in op.operands[3:]} - {IOTA}
-    return small and not has_few_queries(op) and target.shared_bytes >= 32 << 10 and len(stored) <= _MOST_SCORE_READS
+    is_tiled = small and target.shared_bytes >= 32 << 10
+    return len(stored) <= _MOST_SCORE_READS and (few_queries.fits(op, target) if has_few_queries(op) else is_tiled)
 
 
 class Head:
