@@ -67,8 +67,8 @@ class _Attention:
         start = k.address(x) + (k.offset([*self.batch, *indices], x.region.strides[:-1]) + shift)
         return [read(k, x, start + column, LANES, FLOAT32) for column in self.columns(hint(x.shape[-1]))]
 
-    def stored_row(self, x: Tensor, offsets: Tensor, key: Index) -> list[Value]:
-        k = self.k
+    def stored_row(self, operand: int, key: Index) -> list[Value]:
+        k, (x, offsets) = self.k, self.op.operands[operand : operand + 2]
         shift = (k.address(offsets) + k.offset([*self.batch, key], offsets.region.strides)).load()
         return self.row(x, [key], shift.cast(I32))
 
@@ -82,7 +82,7 @@ class _Attention:
         for first in k.range(0, length, step):  # all teams take as many turns, as they may share barriers
             wanted = [self.share * length + first + number for number in range(step)]
             keys = [k.min(key, k.size(op.keys - 1)) for key in wanted]
-            rows, values = ([self.stored_row(*op.operands[n : n + 2], key) for key in keys] for n in (1, 3))
+            rows, values = ([self.stored_row(operand, key) for key in keys] for operand in (1, 3))
             for query, point, peak, total, line in zip(queries, points, peaks, totals, sums, strict=True):
                 products = self.teams.combine("add", k.vector([_dot(query, row) for row in rows]))
                 scores = [point.moved({axis: key}).result(products.lane(n)) for n, key in enumerate(keys)]
