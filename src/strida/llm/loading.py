@@ -46,8 +46,10 @@ def load(
 
     def build() -> Graph:
         from strida.llm.decoder import decoder_graph
+        from strida.llm.quantization import quantized
 
-        return decoder_graph(settings, checkpoint.weights(), np.dtype(cache))
+        stored = checkpoint.weights()
+        return decoder_graph(settings, quantized(stored, weights) if weights else stored, np.dtype(cache))
 
     model = model_of(Recipe(checkpoint.files[0], describe, build), Options(precision="int8") | options)
     assets = Assets.from_folder(checkpoint.folder) if checkpoint.folder else Assets.from_gguf(checkpoint.metadata)

@@ -13,7 +13,7 @@ from strida.llm.checkpoints.settings import Settings
 Shapes: TypeAlias = dict[str, tuple[int, ...]]  # those of experts have a leading axis for them
 
 _MOST_LAYERS = _WIDEST_HEAD = 4096  # so that a damaged number cannot use up the memory
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING = "full_attention", "sliding_attention"
 _ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh"]] = {
     "silu": "silu",
     "swish": "silu",
@@ -37,8 +37,8 @@ def architecture_of(family: Family, config: Settings, context: int | None, inter
     context = context or longest
     kinds = _layer_kinds(config)
     rotaries = {kind: _rotary(family, config, kind, head_size, context, interleaved) for kind in set(kinds)}
-    window = config.count("sliding_window") if _SLIDING in kinds else context
-    windows = {_FULL: None, _SLIDING: window if window < context else None}
+    window = config.count("sliding_window") if SLIDING in kinds else context
+    windows = {FULL: None, SLIDING: window if window < context else None}
     is_scaled = config.get("scale_attn_weights") is not False
     experts_per_token = config.count("num_experts_per_tok") if config.get("num_experts") else 0
     if experts_per_token and experts_per_token > config.count("num_experts"):
@@ -70,22 +70,22 @@ def _layer_kinds(config: Settings) -> list[str]:
     if (count := config.count("num_hidden_layers")) > _MOST_LAYERS:
         config.invalid("num_hidden_layers", f"at most {_MOST_LAYERS}")
     kinds = config.items("layer_types")
-    if unknown := [kind for kind in kinds if kind not in (_FULL, _SLIDING)]:
+    if unknown := [kind for kind in kinds if kind not in (FULL, SLIDING)]:
         raise UnsupportedError(f"{config.origin}: layer_types has {unknown[0]!r}, which is not supported")
     if len(kinds) not in (0, count):
         config.invalid("layer_types", f"a list of {count}")
     if not config.get("sliding_window") or config.get("use_sliding_window") is False:
-        return [_FULL] * count
+        return [FULL] * count
     first = config.count("max_window_layers") if config.get("max_window_layers") else 0
     period = config.count("sliding_window_pattern", count + 1)
-    return kinds or [_SLIDING if index >= first and (index + 1) % period else _FULL for index in range(count)]
+    return kinds or [SLIDING if index >= first and (index + 1) % period else FULL for index in range(count)]
 
 
 def _rope(family: Family, config: Settings, kind: str) -> Settings:
     """transformers has spelled these in one table, in a table for each kind of layer, and among the other settings."""
     scaling, given = config.table("rope_scaling"), config.table("rope_parameters")
-    is_local = kind == _SLIDING and "rope_local_base_freq" in family.defaults
-    if given.keys() & {_FULL, _SLIDING}:
+    is_local = kind == SLIDING and "rope_local_base_freq" in family.defaults
+    if given.keys() & {FULL, SLIDING}:
         given = Settings(given, config.origin).table(kind)
     values: dict[str, Any] = {
         "rope_theta": config.get("rope_local_base_freq" if is_local else "rope_theta"),
@@ -104,7 +104,7 @@ def _trained_context(config: Settings, rope: Settings) -> int:
 
 def _longest_context(family: Family, config: Settings) -> int:
     """Those who switch YaRN on are told to add it to config.json, and leave the length there as it is."""
-    rope, longest = _rope(family, config, _FULL), config.count("max_position_embeddings")
+    rope, longest = _rope(family, config, FULL), config.count("max_position_embeddings")
     if rope.get("rope_type") == "yarn":
         return max(longest, int(rope.real("factor", 1) * _trained_context(config, rope)))
     return longest

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from strida.errors import ModelError
+from strida.errors import ModelError, UnsupportedError
 from strida.formats.weights import gguf
 from strida.llm.architecture import Architecture, Weights
-from strida.llm.checkpoints.config import architecture_of, shapes_of
+from strida.llm.checkpoints.config import FULL, SLIDING, architecture_of, shapes_of
 from strida.llm.checkpoints.families import FAMILIES, QKV
 from strida.llm.checkpoints.settings import Settings
 from strida.llm.checkpoints.tensors import gather, stored_name, without_repeated_output
@@ -82,7 +82,12 @@ class GgufFile:
             "rope_scaling": self._scaling(settings),
             "query_pre_attn_scalar": None,
         }
-        config["hidden_act"] = config.get("hidden_activation", config["hidden_act"])
+        if settings.get("attention.causal") is False:
+            raise UnsupportedError(f"{self._origin}: the setting attention.causal = False is not supported")
+        if isinstance(pattern := settings.get("attention.sliding_window_pattern"), list):
+            config["layer_types"] = [SLIDING if slides else FULL for slides in pattern]
+        elif pattern:
+            config["sliding_window_pattern"] = pattern
         if config["num_hidden_layers"] == _LAYERS_IF_SCALED_BY_WIDTH.get(name):
             config["query_pre_attn_scalar"] = width / heads
         if "num_experts" in config:

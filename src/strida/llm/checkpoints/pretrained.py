@@ -85,17 +85,22 @@ class PretrainedFolder:
     def weights(self) -> Weights:
         family, shapes = self._family, shapes_of(self._family, self._config, self.architecture)
         found = {_PREFIXES.sub("", name): each for path in self._parts for name, each in safetensors.read(path).items()}
-        tensors = {name: each for name, each in found.items() if not _NOT_WEIGHTS.fullmatch(name)}
+        tensors = {
+            f"{name}.weight" if name.endswith("_proj") else name: each  # as those of fused experts lack it
+            for name, each in found.items()
+            if not _NOT_WEIGHTS.fullmatch(name)
+        }
         if self._config.get("tie_word_embeddings") and "lm_head.weight" not in tensors:
             del shapes["output"]
 
         def place(layer: int | None, role: str) -> str:
             if layer is None:
                 return family.model.get(role, "lm_head")
-            module = family.layer.get(role, "mlp.gate")  # the router
-            if len(shapes[f"{layer}.{role}"]) == 3:
-                module = module.replace("mlp.", f"mlp.experts.{EXPERT}.")
-            return f"{family.layer_prefix}.{layer}.{module}"
+            prefix = f"{family.layer_prefix}.{layer}"
+            if len(shapes[f"{layer}.{role}"]) < 3:
+                return f"{prefix}.{'mlp.gate' if role == 'router' else family.layer[role]}"
+            fused = f"{prefix}.mlp.experts.{'down' if role == 'down' else 'gate_up'}_proj"
+            return fused if f"{fused}.weight" in tensors else f"{prefix}.mlp.experts.{EXPERT}.{role}_proj"
 
         def is_transposed(name: str) -> bool:
             return family.transposed and name.startswith(f"{family.layer_prefix}.")
