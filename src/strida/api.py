@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from strida.errors import InputError
 from strida.formats.files import ModelFile
 from strida.ir.graph import Graph
 from strida.limits import PHYSICAL_MEMORY
-from strida.runtime.compiled import Compiled, EntryPoint
+from strida.runtime.compiled import Compiled, Define, EntryPoint
 from strida.runtime.devices import GPUS, Runtime, backend_for
 from strida.runtime.inputs import Shapes, checked_shapes, nearest
 from strida.runtime.model import Model
@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     memory_limit: int | None  # bytes of working memory and outputs for one run
     placement: Mapping[str, str] | None  # another device for some nodes, by their names or their operators
     runtime: Runtime | None  # in place of `device` and `threads`
+    operators: Mapping[str, Callable[..., Any]] | None  # functions over expressions, by "domain::Name"
 
 
 def load(
@@ -86,16 +87,24 @@ def model_of(
         raise InputError(f"placement must map nodes or operators to one of cpu, {', '.join(GPUS)}; got {pins!r}")
     backend = backend_for(runtime, options.get("precision", "fp32"), pins.values())
     outputs = None if outputs is None else (outputs,) if isinstance(outputs, str) else tuple(outputs)
-    compiled = Compiled(source, backend, EntryPoint(signature, outputs, shapes), pins)
+    compiled = Compiled(source, backend, EntryPoint(signature, outputs, shapes), pins, _definitions(options))
     if pins:
         _check_pins(pins, compiled.graph)
     # What was left to this machine, such as the number of threads, is left to the one that unpickles the model.
-    portable = options | Options(runtime=None, outputs=None)
+    portable = options | Options(runtime=None, outputs=None, operators=None)
     if options.get("runtime"):
         portable |= Options(device=runtime.device, threads=runtime.threads)
     return Model(
         Session(compiled, PHYSICAL_MEMORY if limit is None else limit), functools.partial(model_of, options=portable)
     )
+
+
+def _definitions(options: Options) -> Define | None:
+    if not (operators := options.get("operators")):
+        return None
+    from strida.expr.definitions import Definitions
+
+    return Definitions(operators)
 
 
 def _check_pins(pins: Mapping[str, str], graph: Graph) -> None:

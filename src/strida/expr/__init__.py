@@ -5,6 +5,7 @@ The public interface is the names in `__all__`. The modules of this package may 
 
 from strida.expr import arithmetic, assembly, dimensions, indexing, splicing, updating  # noqa: F401 (for Expr)
 from strida.expr.arithmetic import matmul, where
+from strida.expr.callback import call_python
 from strida.expr.control import cond, while_loop
 from strida.expr.elementwise import (
     abs,
@@ -80,11 +81,11 @@ from strida.expr.shapes import (
 
 __all__ = [
     "Expr", "abs", "all", "any", "arange", "arccos", "arcsin", "arctan", "argmax", "argmin", "argsort", "astype",
-    "avg_pool", "batch_norm", "broadcast_to", "ceil", "clip", "concat", "cond", "const", "conv", "conv_transpose",
-    "convert", "cos", "cosh", "cumsum", "elu", "erf", "exp", "expand_dims", "flatten", "floor", "full", "gelu",
-    "hardsigmoid", "hardswish", "input", "isinf", "isnan", "layer_norm", "leaky_relu", "log", "log_softmax", "matmul",
-    "max", "max_pool", "maximum", "mean", "min", "minimum", "ones", "op", "pad", "parameter", "prod", "relu",
-    "reshape", "resize", "rms_norm", "round", "sigmoid", "sign", "silu", "sin", "sinh", "softmax", "softplus", "sort",
-    "split", "sqrt", "squeeze", "stack", "sum", "swapaxes", "take_along_axis", "tan", "tanh", "tile", "top_k",
-    "transpose", "where", "while_loop", "zeros",
+    "avg_pool", "batch_norm", "broadcast_to", "call_python", "ceil", "clip", "concat", "cond", "const", "conv",
+    "conv_transpose", "convert", "cos", "cosh", "cumsum", "elu", "erf", "exp", "expand_dims", "flatten", "floor",
+    "full", "gelu", "hardsigmoid", "hardswish", "input", "isinf", "isnan", "layer_norm", "leaky_relu", "log",
+    "log_softmax", "matmul", "max", "max_pool", "maximum", "mean", "min", "minimum", "ones", "op", "pad", "parameter",
+    "prod", "relu", "reshape", "resize", "rms_norm", "round", "sigmoid", "sign", "silu", "sin", "sinh", "softmax",
+    "softplus", "sort", "split", "sqrt", "squeeze", "stack", "sum", "swapaxes", "take_along_axis", "tan", "tanh",
+    "tile", "top_k", "transpose", "where", "while_loop", "zeros",
 ]  # fmt: skip

@@ -70,7 +70,7 @@ def _usual_opset(domain: str, name: str) -> int:
 def _check_takes_tensors(name: str, schema: OpSchema | None) -> None:
     if schema is None:
         return
-    if any(attribute.type.name == "GRAPH" for attribute in schema.attributes.values()):
+    if any(_kind(key, schema) == "GRAPH" for key in schema.attributes):
         raise UnsupportedError(f"{name} takes a graph; use cond or while_loop")
     for parameter in (*schema.inputs, *schema.outputs):
         if not any(kind.startswith("tensor") for kind in parameter.types):
@@ -100,9 +100,14 @@ def _operand(value: Any, dtype: DType | None) -> Expr | None:
     return x if dtype is None else x.astype(dtype)
 
 
+def _kind(key: str, schema: Any) -> str:
+    """ONNX's name for the attribute's type, if it defines one."""
+    return str(schema.attributes[key].type.name) if schema and key in schema.attributes else ""
+
+
 def _attribute(key: str, value: Any, schema: OpSchema | None) -> Any:
     """As a reader of ONNX files would give it."""
-    kind = schema.attributes[key].type.name if schema and key in schema.attributes else ""
+    kind = _kind(key, schema)
     if isinstance(value, Expr | OpenSize):
         raise ModelError(f"the attribute {key} must be known before the run, but it is {value!r}")
     if kind == "TENSOR" or (isinstance(value, np.ndarray) and not kind):

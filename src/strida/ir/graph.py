@@ -10,9 +10,10 @@ from strida.ir.dtypes import Array, DType
 
 OPSET = 23  # the ONNX version that translated and hand-built graphs speak
 
-# Strida's one operator of its own is `While`, with the graph attributes `cond` and `body`. Both take the
+# Strida has two operators of its own. `While` has the graph attributes `cond` and `body`. Both take the
 # node's inputs; `cond` gives one boolean and `body` the next values. Saving turns it into ONNX's Loop.
 OWN_DOMAIN = "strida"
+CALL_PYTHON = "CallPython"  # calls its attribute `function`, which gives what `results` declares; it cannot be saved
 
 # The metadata entry that holds the file's own value for each input size that was opened, as a JSON object.
 SIZE_HINTS_KEY = "strida.size_hints"

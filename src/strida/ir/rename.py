@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from strida.ir.graph import Graph, Node
@@ -13,9 +13,9 @@ def all_names(graph: Graph) -> set[str]:
     return {name for part in graph.walk() for name in part.defined()}
 
 
-def renamed(graph: Graph, names: Names, outer: Mapping[str, str]) -> Graph:
-    """A copy in which every name that `graph` defines is fresh, and those it captures follow `outer`."""
-    new = {"": "", **outer} | {name: names.fresh(name) for name in sorted(graph.defined())}
+def renamed(graph: Graph, names: Names, outer: Mapping[str, str], kept: Collection[str] = ()) -> Graph:
+    """A copy in which every name that `graph` defines is fresh unless `kept`, and those it captures follow `outer`."""
+    new = {"": "", **outer} | {name: name if name in kept else names.fresh(name) for name in sorted(graph.defined())}
     return replace(
         graph,
         inputs=[replace(info, name=new[info.name]) for info in graph.inputs],

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -34,13 +34,23 @@ class EntryPoint(NamedTuple):
     shapes: Shapes | None = None
 
 
+# Replaces the nodes of the user's own operators. It gives the new graph, and a digest of all that it put in.
+Define: TypeAlias = Callable[[Graph], tuple[Graph, str]]
+
+
 class Compiled:
     """While the cache has a plan for every call, the model's file is never parsed and the compiler never imported."""
 
     def __init__(
-        self, source: Graph | ModelFile, backend: Backend, entry: EntryPoint, placement: Mapping[str, str] | None = None
+        self,
+        source: Graph | ModelFile,
+        backend: Backend,
+        entry: EntryPoint,
+        placement: Mapping[str, str] | None = None,
+        define: Define | None = None,
     ) -> None:
         self.backend, self.entry, self.placement = backend, entry, dict(placement or {})
+        self._define, self._definitions = define, ""
         self.store: Store | None = None
         self._reading = Lock()
         self._source = self._prepared(source) if isinstance(source, Graph) else source  # a file until it is read
@@ -65,8 +75,10 @@ class Compiled:
     def _open_store(self, file: ModelFile) -> Interface:
         """Gives the interface, from the cache if it is there."""
         store = None
+        if self._define:
+            self._interface()  # only reading the graph tells what the definitions make of it
         if len(file.data) and isinstance(self.backend, NativeBackend) and cache.limit():
-            store = Store(file, self.backend, (self.entry, self.placement))
+            store = Store(file, self.backend, (self.entry, self.placement, self._definitions))
         stored = store.interface() if store else None
         # The state's first values are in the file. Reading it now saves checking later that it has not changed.
         interface = stored if stored and not stored.has_first_values else self._interface()
@@ -87,7 +99,8 @@ class Compiled:
             raise InputError(f"the model has no signature {signature!r}; it has {known}")
         with self._reading:
             if signature not in self._siblings:
-                self._siblings[signature] = Compiled(self._file, self.backend, EntryPoint(signature), self.placement)
+                entry = EntryPoint(signature)
+                self._siblings[signature] = Compiled(self._file, self.backend, entry, self.placement, self._define)
             return self._siblings[signature]
 
     @property
@@ -102,9 +115,14 @@ class Compiled:
             return self._source
 
     def _prepared(self, graph: Graph) -> Graph:
+        from strida.ops.functions import check_supported
         from strida.runtime.preparation import prepared
 
-        return prepared(graph, self.entry.outputs, self.entry.shapes)
+        graph = prepared(graph, self.entry.outputs, self.entry.shapes)
+        if self._define:
+            graph, self._definitions = self._define(graph)
+        check_supported(graph)
+        return graph
 
     def _executor(self, cautious: bool = False, traced: bool = False) -> Executor:
         from strida.runtime.executor import Executor, Settings

@@ -9,16 +9,14 @@ from strida.errors import InputError
 from strida.ir.graph import Graph, TensorInfo
 from strida.ir.prune import pruned
 from strida.ir.validate import validate
-from strida.ops.functions import check_supported
 from strida.runtime.inputs import Shapes, describe, nearest
 
 
 def prepared(graph: Graph, outputs: Sequence[str] | None, shapes: Shapes | None) -> Graph:
+    """It may still hold operators that Strida lacks."""
     validate(graph)
     graph = _with_shapes(graph, shapes) if shapes else graph
-    graph = pruned(graph if outputs is None else _with_outputs(graph, outputs))
-    check_supported(graph)
-    return graph
+    return pruned(graph if outputs is None else _with_outputs(graph, outputs))
 
 
 def _with_shapes(graph: Graph, shapes: Shapes) -> Graph:
