@@ -33,6 +33,11 @@ def test_example_runs(code, tmp_path, monkeypatch):
     exec(compile(code, "example", "exec"), {"__name__": "__main__"})
 
 
+def test_examples_that_change_the_process_run_in_their_own():
+    (code,) = blocks(ROOT / "docs/migrating.md", 'python title="a process of its own"')
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_the_example_of_fusion_shows_what_the_command_prints(tmp_path, monkeypatch):
     """Only the lowered form is the same on every processor."""
     page = ROOT / "docs/architecture.md"

@@ -22,7 +22,13 @@ MAX_PLANS = 16  # besides those that were prepared; the one unused for longest g
 MAX_BINDINGS = 256
 
 _NO_SEED = np.array(0)
-_seeds = random.SystemRandom()  # also differs between forked processes
+_seeds: random.Random = random.SystemRandom()  # also differs between forked processes
+
+
+def draw_seeds_from(seed: int) -> None:
+    """Makes the random operators of all later runs in this process repeatable."""
+    global _seeds
+    _seeds = random.Random(seed)
 
 
 class BoundPlan(NamedTuple):
