@@ -89,6 +89,12 @@ WINOGRAD_FEWEST_TILES = 3  # register tiles in a block, so that the weights are 
 WINOGRAD_MOST_TILES = 8  # more would leave too few blocks for the threads
 WINOGRAD_FEW_TASKS = 12  # with fewer, narrower panels give more threads something to do
 
+# CPU: decision trees
+FOREST_CHAINS = 8  # trees that a row goes down at once; each needs a general register
+FOREST_STEPS = 2  # between two looks at whether all of them have reached a leaf
+FOREST_ROWS = 256  # that pass through those trees before the next ones are fetched
+FOREST_STEP_WORK = 8  # what a step costs, in the interpreter's units of work
+
 # CPU: stencils
 STENCIL_MOST_TAPS = 32  # in a row, as they are unrolled
 STENCIL_MOST_COLUMNS = 24  # of the input under one run of pixels; more pointers than this only spill

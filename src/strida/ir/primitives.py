@@ -75,6 +75,26 @@ class Suppress(Buffer):
 
 
 @dataclass(eq=False, repr=False)
+class Forest(Buffer):
+    """[rows, groups, width]: for each group of decision trees, the leaves that a row reaches, combined in order.
+
+    The operands are dense: unsigned keys [rows, columns], nodes [pairs, 4, 2] and roots [groups, trees] of the same
+    type, and leaves [leaves, width]. A node is named by the place of its first field, so siblings are neighbours. It
+    leads to its child, or to that one's sibling if the key in its column is above its bound. A leaf leads to itself,
+    and its last field is 1 plus twice its number; that of any other node is 0.
+    """
+
+    BOUND, COLUMN, CHILD, LEAF, PAIR = range(0, 10, 2)  # where each field of a node lies, and the next pair
+
+    op: Combine
+    depth: int  # of the deepest tree
+
+    @property
+    def flops(self) -> Size:
+        return product(self.shape[:2]) * self.operands[2].shape[1] * (self.depth + self.shape[2])
+
+
+@dataclass(eq=False, repr=False)
 class Update(Buffer):
     """`base` with some elements replaced by updates, one after another, or combined with them by `op`.
 

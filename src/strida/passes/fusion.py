@@ -100,7 +100,7 @@ class _Fuser:
                 self.alone(buffer)
                 self.start(buffer, buffer.operands[0], buffer.tensor)
                 self.in_memory.update(x.buffer for x in buffer.operands[1:])
-            case p.Scan() | p.Sort() | p.Suppress():
+            case p.Scan() | p.Sort() | p.Suppress() | p.Forest():
                 self.alone(buffer)
                 self.in_memory.update(x.buffer for x in buffer.operands)
             case Anchor():  # it picks its epilogue once all the clusters are complete

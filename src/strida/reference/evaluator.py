@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import os
@@ -22,6 +23,7 @@ from strida.ir.sizes import Size, evaluate
 from strida.ir.tensor import Buffer, Constant, Iota, Map, Scope, Tensor
 from strida.limits import PHYSICAL_MEMORY
 from strida.reference.elementwise import FUNCTIONS, cast
+from strida.reference.forest import leaves_reached
 from strida.reference.suppression import survivors
 
 _COMBINE: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -180,6 +182,8 @@ class Evaluator:
             case p.Suppress():
                 kept = survivors(x, args[1], args[2], args[3], self.size(buffer.limit))
                 return np.pad([len(kept), *kept], (0, shape[0] - 1 - len(kept)))
+            case p.Forest():
+                return functools.reduce(_COMBINE[buffer.op], args[3][leaves_reached(*args[:3])])
             case p.Update():
                 result, places = x.flatten(), (self.positions(buffer.target) + args[1]).ravel()
                 if buffer.op:

@@ -20,6 +20,7 @@ from strida.codegen.cpu.templates import (
     attention,
     coded_gemm,
     few_queries,
+    forest,
     gemm,
     loops,
     ranking,
@@ -29,7 +30,7 @@ from strida.codegen.cpu.templates import (
 )
 from strida.codegen.driver import Pipeline, Rewrite
 from strida.codegen.key_shares import KeyShares
-from strida.ir.primitives import Scan, Sort, Suppress, Update
+from strida.ir.primitives import Forest, Scan, Sort, Suppress, Update
 from strida.ir.tensor import Tensor
 from strida.passes.attention import recognise
 from strida.passes.halves import store_halves
@@ -48,6 +49,7 @@ _TEMPLATES: dict[type, Callable[[Kernel, Group], str]] = {
     attention.TiledAttention: attention.attention,
     amx_gemm.AmxGemm: amx_gemm.gemm,
     amx_attention.AmxAttention: amx_attention.attention,
+    Forest: forest.forest,
     Scan: sequential.scan,
     Sort: ranking.sort,
     Suppress: ranking.suppress,

@@ -17,6 +17,7 @@ from strida.codegen.gpu.target import Target
 from strida.codegen.gpu.templates import (
     attention,
     few_queries,
+    forest,
     maps,
     ordering,
     products,
@@ -32,7 +33,7 @@ from strida.codegen.key_shares import KeyShares
 from strida.errors import LimitError
 from strida.ir.dtypes import FLOAT64, DType, is_integer
 from strida.ir.guards import surely_at_most
-from strida.ir.primitives import Scan, Sort, Suppress, Update
+from strida.ir.primitives import Forest, Scan, Sort, Suppress, Update
 from strida.ir.tensor import Buffer, Map, Tensor
 from strida.passes.attention import recognise
 from strida.passes.halves import store_halves
@@ -49,6 +50,7 @@ _TEMPLATES: dict[type, Callable[[Kernel, Group], str]] = {
     stencil.Stencil: stencil.stencil,
     attention.BlockAttention: attention.attention,
     tensor_attention.TensorAttention: tensor_attention.tensor_attention,
+    Forest: forest.forest,
     Scan: ordering.scan,
     Sort: ordering.sort,
     Update: ordering.update,
