@@ -31,6 +31,12 @@ _ONNX_NAMES = (
 )  # fmt: skip
 
 
+class ValueMap(dict[Any, Any]):
+    """A map inside a model. It knows the type of its values, even if it has none."""
+
+    dtype: DType
+
+
 def named(name: str) -> DType:
     """The dtype called `name`. ml_dtypes is slow to import, so only its own names load it."""
     if name not in np.sctypeDict:

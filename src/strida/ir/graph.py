@@ -14,6 +14,7 @@ OPSET = 23  # the ONNX version that translated and hand-built graphs speak
 # node's inputs; `cond` gives one boolean and `body` the next values. Saving turns it into ONNX's Loop.
 OWN_DOMAIN = "strida"
 CALL_PYTHON = "CallPython"  # calls its attribute `function`, which gives what `results` declares; it cannot be saved
+ML = "ai.onnx.ml"  # the domain of classical models
 
 # The metadata entry that holds the file's own value for each input size that was opened, as a JSON object.
 SIZE_HINTS_KEY = "strida.size_hints"
@@ -26,10 +27,11 @@ class TensorInfo:
     name: str
     dtype: DType | None = None
     shape: tuple[int | str, ...] | None = None
-    kind: Literal["tensor", "sequence", "optional tensor", "optional sequence"] = "tensor"
+    kind: Literal["tensor", "sequence", "optional tensor", "optional sequence", "map", "map sequence"] = "tensor"
     # Of a quantised tensor, whose elements stand for `(element - zero_point) * scale`.
     scale: float | None = None
     zero_point: int | None = None
+    key_dtype: DType | None = None  # of a map, whose values are single elements of `dtype`
 
 
 @dataclass

@@ -10,7 +10,7 @@ import numpy as np
 
 from strida.errors import ModelError, UnsupportedError
 from strida.ir import flow, guards
-from strida.ir.dtypes import FLOAT32, STRING
+from strida.ir.dtypes import FLOAT32, STRING, ValueMap
 from strida.ir.graph import Graph, Node, TensorInfo
 from strida.ir.guards import NeedsValue, static
 from strida.ir.sizes import varies_in_run
@@ -141,7 +141,7 @@ def lower_node(
 ) -> list[Tensor]:
     lowering, context = lowering_of(node), current()
     if lowering is None and host_step_of(node):
-        raise NeedsHost("it works on strings, sequences or optionals")
+        raise NeedsHost("it works on strings, sequences, maps or optionals")
 
     def infos() -> list[TensorInfo | None]:
         return [None if x is None else info_of(x) for x in inputs]
@@ -167,7 +167,9 @@ def info_of(x: Tensor) -> TensorInfo:
 
 def info_of_value(value: Any) -> TensorInfo | None:
     if isinstance(value, list):
-        return TensorInfo("", value[0].dtype if value else FLOAT32, kind="sequence")
+        return TensorInfo("", getattr(next(iter(value), None), "dtype", FLOAT32), kind="sequence")
+    if isinstance(value, ValueMap):
+        return TensorInfo("", value.dtype, kind="map")
     return None if value is None else TensorInfo("", value.dtype, value.shape)
 
 

@@ -118,7 +118,11 @@ class Decoder:
             case None:
                 return TensorInfo(name)
             case "sequence_type":
-                return replace(self.info(name, proto.sequence_type.elem_type), kind="sequence")
+                inner = self.info(name, proto.sequence_type.elem_type)
+                return replace(inner, kind="map sequence" if inner.kind == "map" else "sequence")
+            case "map_type":
+                dtype = self.info(name, proto.map_type.value_type).dtype
+                return TensorInfo(name, dtype, kind="map", key_dtype=of_onnx(proto.map_type.key_type))
             case "optional_type":
                 inner = self.info(name, proto.optional_type.elem_type)
                 return replace(inner, kind="optional sequence" if inner.kind == "sequence" else "optional tensor")
@@ -128,7 +132,7 @@ class Decoder:
                 dtype = of_onnx(tensor.elem_type) if tensor.elem_type else None
                 return TensorInfo(name, dtype, shape if tensor.HasField("shape") else None)
             case other:
-                raise UnsupportedError(f'"{name}" has a {other}; Strida takes tensors, sequences and optionals')
+                raise UnsupportedError(f'"{name}" has a {other}; Strida takes tensors, sequences, maps and optionals')
 
     def array(self, proto: TensorProto) -> Array:
         dtype = of_onnx(proto.data_type)

@@ -54,6 +54,8 @@ def type_proto(info: TensorInfo) -> onnx.TypeProto:
     if info.dtype is None:
         return onnx.TypeProto()
     proto = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(info.dtype), info.shape)
+    if info.key_dtype is not None:
+        proto = helper.make_map_type_proto(helper.np_dtype_to_tensor_dtype(info.key_dtype), proto)
     if info.kind.endswith("sequence"):
         proto = helper.make_sequence_type_proto(proto)
     return helper.make_optional_type_proto(proto) if info.kind.startswith("optional") else proto

@@ -161,7 +161,7 @@ class Executor:
                 body = self.inner.get(key) or self._executor(key, GraphAnalysis(functions.expand(node, infos)))
             results = body.call([x for name, x in zip(node.inputs, inputs, strict=True) if name], {}, run)
         for name, result in zip(node.outputs, results, strict=False):
-            as_it_is = result is None or isinstance(result, list | DeviceArray)
+            as_it_is = result is None or isinstance(result, list | dict | DeviceArray)
             values[name] = result if as_it_is else np.asarray(result, order="C")
 
     def _executor(self, key: Any, analysis: GraphAnalysis) -> Executor:

@@ -11,7 +11,7 @@ import numpy as np
 from strida.devices.dlpack import from_dlpack
 from strida.devices.memory import DeviceArray
 from strida.errors import InputError
-from strida.ir.dtypes import STRING, Array, DType, is_float, is_integer
+from strida.ir.dtypes import STRING, Array, DType, ValueMap, is_float, is_integer
 from strida.ir.graph import TensorInfo
 
 Shapes: TypeAlias = dict[str, tuple[int | str, ...]]  # by the input's name
@@ -20,6 +20,7 @@ Shapes: TypeAlias = dict[str, tuple[int | str, ...]]  # by the input's name
 def describe(info: TensorInfo) -> str:
     shape = "" if info.shape is None else f" [{', '.join(map(str, info.shape))}]"
     kind = "" if info.kind == "tensor" else f"{info.kind} of "
+    kind += "" if info.key_dtype is None else f"{describe(TensorInfo('', info.key_dtype))} to "
     return f"{kind}{'string' if info.dtype == STRING else info.dtype or 'any type'}{shape}"
 
 
@@ -58,6 +59,10 @@ def prepare(infos: Sequence[TensorInfo], feeds: Mapping[str, Any], on_device: bo
         value = feeds.get(info.name)
         if value is None and info.kind.startswith("optional"):
             values[info.name] = None
+        elif info.kind == "map":
+            values[info.name] = _as_map(info, value)
+        elif info.kind == "map sequence" and isinstance(value, list | tuple):
+            values[info.name] = [_as_map(info, item) for item in value]
         elif not info.kind.endswith("sequence"):
             is_dense = value.flags.carray if type(value) is np.ndarray else on_device and isinstance(value, DeviceArray)
             values[info.name] = value if is_dense and _needs_no_conversion(info, value) else as_array(info, value)
@@ -66,6 +71,16 @@ def prepare(infos: Sequence[TensorInfo], feeds: Mapping[str, Any], on_device: bo
         else:
             raise InputError(f"the input {info.name!r} is a {type(value).__name__}; expected a list of arrays")
     return values
+
+
+def _as_map(info: TensorInfo, value: Any) -> ValueMap:
+    if not isinstance(value, Mapping):
+        raise InputError(f"the input {info.name!r} is a {type(value).__name__}; expected a dict, as a {describe(info)}")
+    keys = as_array(TensorInfo(info.name, info.key_dtype, (len(value),)), list(value), "list of keys of")
+    values = as_array(TensorInfo(info.name, info.dtype, (len(value),)), list(value.values()), "list of values of")
+    result = ValueMap(zip(keys.tolist(), values.tolist(), strict=True))
+    result.dtype = values.dtype
+    return result
 
 
 def as_array(info: TensorInfo, value: Any, role: str = "input") -> Array:

@@ -64,7 +64,9 @@ def owned(names: Sequence[str], results: Sequence[Any], taken: set[int], destina
                 raise InputError(f"out names {name!r}, which is not a tensor")
             result = fill(name, destination, result)
         elif isinstance(result, list):
-            result = [np.array(item) for item in result]
+            result = [dict(item) if isinstance(item, dict) else np.array(item) for item in result]
+        elif isinstance(result, dict):
+            result = dict(result)
         elif result is not None:
             is_shared = getattr(result, "base", None) is not None or id(result) in taken
             if is_shared or (isinstance(result, DeviceArray) and destination is Residence.HOST):

@@ -31,6 +31,8 @@ def make_inputs(
     inputs = dict(given or {})
     known = known_sizes(model, inputs, sizes or {})
     for info in model.inputs:
+        if info.kind.startswith("map"):
+            inputs.setdefault(info.name, {} if info.kind == "map" else [{}])
         if info.name not in inputs and not info.kind.startswith("optional"):
             rng = np.random.default_rng([seed, zlib.crc32(info.name.encode())])
             array = _values(info, shape_for(info, known), rng)
