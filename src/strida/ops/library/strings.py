@@ -3,24 +3,15 @@
 from __future__ import annotations
 
 import re
-import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from strida.errors import ModelError, UnsupportedError
-from strida.ir.dtypes import BOOL, FLOAT32, INT64, STRING, Array, DType
-from strida.ir.graph import Node
+from strida.ir.dtypes import BOOL, FLOAT32, INT64, STRING, Array
 from strida.ops.registry import host_operator
 
 _CASE_CHANGES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
-_LABEL_KINDS = {"string": (STRING, "_Unused"), "int64": (INT64, -1), "float": (FLOAT32, -0.0)}  # with their defaults
-_ENCODER_ATTRIBUTES = [
-    *(name for kind in _LABEL_KINDS for name in (f"keys_{kind}s", f"values_{kind}s", f"default_{kind}")),
-    *("keys_tensor", "values_tensor", "default_tensor", "classes_strings"),
-]
-_encoders: dict[int, tuple[dict[Any, int], Array]] = {}  # by the identity of the node
 
 
 @host_operator("StringConcat")
@@ -49,52 +40,20 @@ def normalize(
     return np.array(words or [""], STRING).reshape((*x.shape[:-1], -1))
 
 
-@host_operator("RegexFullMatch")
-def full_match(x: Array, *, pattern: str) -> Array:
+def regex_of(pattern: str) -> re.Pattern[str]:
     """ONNX specifies RE2's syntax, which Python's shares but for a few classes. In RE2, \\w and \\d are ASCII."""
     if re.search(r"\[:\^?[a-z]+:\]", pattern):  # Python would read it as a set of letters
         raise UnsupportedError(f"the pattern {pattern!r} has a POSIX class; list its characters instead")
     try:
-        regex = re.compile(pattern, re.ASCII)
+        return re.compile(pattern, re.ASCII)
     except re.error as error:
         raise UnsupportedError(f"cannot read the pattern {pattern!r}: {error}") from error
+
+
+@host_operator("RegexFullMatch")
+def full_match(x: Array, *, pattern: str) -> Array:
+    regex = regex_of(pattern)
     return np.array([regex.fullmatch(text) is not None for text in x.flat], BOOL).reshape(x.shape)
-
-
-@host_operator("LabelEncoder", domain="ai.onnx.ml", ignored=_ENCODER_ATTRIBUTES)
-def encode_labels(x: Array, *, node: Node) -> Array:
-    if id(node) not in _encoders:  # a vocabulary takes far longer to index than a sentence to look up
-        _encoders[id(node)] = _encoder(node.attributes, x.dtype)
-        weakref.finalize(node, _encoders.pop, id(node), None)
-    rows, values = _encoders[id(node)]
-    found = np.array([rows.get(_comparable(key), -1) for key in x.ravel().tolist()], INT64)
-    return values.take(found).reshape(x.shape)
-
-
-def _comparable(key: Any) -> Any:
-    return key if key == key else None  # NaN is a key like any other
-
-
-def _encoder(attributes: Mapping[str, Any], key_type: DType) -> tuple[dict[Any, int], Array]:
-    """The row of each key, and the values with the default after them."""
-    if "classes_strings" in attributes:  # the first version numbers its strings, and works in either direction
-        labels = np.array(attributes["classes_strings"], STRING)
-        keys, values = (labels, np.arange(len(labels)))[:: 1 if key_type == STRING else -1]
-    else:
-        keys, values = (_listed(attributes, side) for side in ("keys", "values"))
-    if len(keys) != len(values) or (keys.dtype == STRING) != (key_type == STRING):
-        raise ModelError(f"{len(keys)} keys of {keys.dtype} do not fit {len(values)} values and an input of {key_type}")
-    kind = {"O": "string", "f": "float"}.get(values.dtype.kind, "int64")
-    default = attributes.get("default_tensor", attributes.get(f"default_{kind}", _LABEL_KINDS[kind][1]))
-    rows = {_comparable(key): row for row, key in enumerate(keys.tolist())}
-    return rows, np.append(values, np.asarray(default, values.dtype))
-
-
-def _listed(attributes: Mapping[str, Any], side: str) -> Array:
-    for kind, (dtype, _) in _LABEL_KINDS.items():
-        if f"{side}_{kind}s" in attributes:
-            return np.array(attributes[f"{side}_{kind}s"], dtype)
-    return np.ravel(attributes[f"{side}_tensor"])
 
 
 @host_operator("TfIdfVectorizer")
