@@ -20,6 +20,7 @@ from strida.runtime.session import Session
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+    from torch.export import ExportedProgram
 
     from strida.expr.expression import Expr, Operand
 
@@ -38,23 +39,27 @@ class Options(TypedDict, total=False):
 
 
 def load(
-    source: str | os.PathLike[str] | bytes | ModelProto,
+    source: str | os.PathLike[str] | bytes | ModelProto | ExportedProgram,
     *,
     signature: str | None = None,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     **options: Unpack[Options],
 ) -> Model:
-    """Opens a model from a path, bytes, a ModelProto or "hf://owner/repo/file". It is compiled when it first runs.
+    """Opens a model from a path, bytes, "hf://owner/repo/file", an ONNX ModelProto or PyTorch's ExportedProgram.
 
-    `signature` picks one of a TFLite model's entry points. `shapes` replaces the declared shapes of some inputs; a name
-    in place of a number opens that size.
+    It is compiled when it first runs. `signature` picks one of a TFLite model's entry points. `shapes` replaces the
+    declared shapes of some inputs; a name in place of a number opens that size.
     """
     if getattr(getattr(source, "DESCRIPTOR", None), "full_name", "") == "onnx.ModelProto":
         from strida.formats.onnx.reader import serialized
 
         source = serialized(source)
+    if any(kind.__module__.startswith("torch.") for kind in type(source).__mro__) and signature is None:
+        from strida.formats.torch.exported import file_of
+
+        return model_of(file_of(source, opened := checked_shapes(shapes or {})), options, None, opened)
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
-        raise InputError(f"load takes a path, bytes or a ModelProto, not a {type(source).__name__}")
+        raise InputError(f"load takes a path, bytes, a ModelProto or an ExportedProgram, not a {type(source).__name__}")
     return model_of(ModelFile.open(source), options, signature, checked_shapes(shapes or {}))
 
 

@@ -10,13 +10,15 @@ from strida.ir.graph import Graph
 _EXPORT = "export the model to ONNX first"
 _DOWNLOAD = "download the model file itself, from the page's raw or download link"
 _ZIP = rb"PK\x03\x04"
+_PT2 = _ZIP + rb".{26}[^/]*/(data/(weights|constants|aotinductor)/|models/\w+\.json|archive_format)"
+_EXPORT_PROGRAM = "export the module with torch.export.save, or with torch.onnx.export"
 # Files that are often taken for models: how each begins, and what to tell the user.
 _NOT_MODELS = {
     rb"\Z": "empty; the download or export that made it may have failed",
     rb"version https://git-lfs": "a Git LFS pointer, not the model; fetch the real file with `git lfs pull`",
     rb"(\xef\xbb\xbf)?\s*<(?i:!doctype|html|head|body|\?xml)": f"an HTML or XML page; {_DOWNLOAD}",
-    _ZIP + rb".{26}[^/]*/data\.pkl": "a PyTorch checkpoint or TorchScript file; export it with torch.onnx.export",
-    rb"\x80[\x02-\x05][^\0]": "a pickle, such as a PyTorch checkpoint; export the model with torch.onnx.export",
+    _ZIP + rb".{26}[^/]*/data\.pkl": f"a PyTorch checkpoint or TorchScript file; {_EXPORT_PROGRAM}",
+    rb"\x80[\x02-\x05][^\0]": f"a pickle, such as a PyTorch checkpoint; {_EXPORT_PROGRAM}",
     rb'.{4}\0{4}\{\s*"': f"a safetensors file, which holds weights but no graph; {_EXPORT}",
     rb"GGUF": "a GGUF file, which holds a language model; open it with strida.llm.load",
     rb"\x89HDF\r\n": "an HDF5 file, such as a Keras model; convert it to TFLite or ONNX first",
@@ -56,6 +58,10 @@ def _read(file: ModelFile, signature: str | None, shapes: Mapping[str, Sequence[
         from strida.formats import tflite
 
         return tflite.read(file, signature, shapes)
+    if re.match(_PT2, head, re.DOTALL) and signature is None:
+        from strida.formats import torch
+
+        return torch.read(file, shapes)
     for start, what in _NOT_MODELS.items():
         if not is_folder and re.match(start, head, re.DOTALL):
             raise ModelError(f"{file.name} is {what}")

@@ -110,9 +110,9 @@ class ModelFile:
 
 
 class Recipe(ModelFile):
-    """A model that code builds from some files. The cache knows it by what `describe` says, and may spare that work."""
+    """A model that code builds. The cache knows it by what `describe` says, and may spare that work."""
 
-    def __init__(self, path: Path, describe: Callable[[], bytes], build: Callable[[], Graph]) -> None:
+    def __init__(self, path: Path | None, describe: Callable[[], bytes], build: Callable[[], Graph]) -> None:
         super().__init__(describe(), path)
         self.describe, self.build = describe, build
 
