@@ -6,13 +6,15 @@ import queue
 import subprocess
 import sys
 import threading
+import warnings
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from onnxruntime.capi import onnxruntime_pybind11_state as real_errors
+from skl2onnx import to_onnx
+from sklearn.linear_model import LogisticRegression
 
 import strida
 import strida.onnxruntime as ours
@@ -162,6 +164,51 @@ def test_values_and_binding(ort, _):
     yield y.numpy(), len(binding.get_outputs())
 
 
+@on_both
+def test_what_onnxruntime_lets_programs_get_away_with(ort, _):
+    each = session(ort, parse("g (float[4] x, float by) => (float[] y) { y = Mul(x, by) }"))
+    yield [each.run(None, {"x": X[0], "by": by}) for by in (X[1, :1], np.array(X[1, 0]), X[:, :1], X[1])]
+    each = session(ort, parse("g (string[n] x) => (string[n] y) { y = StringConcat(x, x) }"))
+    yield each.run(None, {"x": np.array(["a", np.nan, 7, None], object)})
+    value = ort.OrtValue.ortvalue_from_numpy(X.T)
+    yield value.numpy().strides, value.numpy().copy(), ort.OrtValue.from_dlpack(X.copy().__dlpack__()).numpy().copy()
+    with warnings.catch_warnings(action="ignore"):
+        for providers, options in [("CUDAExecutionProvider", None), (["CPUExecutionProvider"], {}), ([3], None)]:
+            yield ort.InferenceSession(LAYER, None, providers, options).get_providers()
+    yield str(ort.SessionOptions().graph_optimization_level)
+
+
+@on_both
+def test_subclasses_have_onnxruntimes_attributes_and_room_for_their_own(ort, _):
+    class Wrapper(ort.InferenceSession):
+        def __init__(self):
+            super().__init__(LAYER, providers=["CPUExecutionProvider"])
+            self._model = self._device = self._source = self._output_names = self._run = self._load = "mine"
+
+    each = Wrapper()
+    yield each.run(None, {"x": X}), each._providers, each._provider_options, each._model_meta.graph_name
+    yield [arg.name for arg in each._inputs_meta + each._outputs_meta], each._model_bytes == LAYER
+
+
+@on_both
+def test_a_classifier_of_scikit_learn(ort, _):
+    x, labels = random(30, 4), ["cat", "dog", "eel"] * 10
+    each = session(ort, to_onnx(LogisticRegression().fit(x, labels), x).SerializeToString())
+    names, scores = each.run(None, {"X": X})
+    yield described(each), names, [(type(row), list(row), np.float32([*row.values()])) for row in scores]
+
+
+def run_bound(ort, **feeds):
+    binding = (each := session(ort)).io_binding()
+    for name, x in feeds.items():
+        binding.bind_cpu_input(name, x)
+    binding.bind_ortvalue_output("y", ort.OrtValue.ortvalue_from_shape_and_type([5, 2], np.float32))
+    each.run_with_iobinding(binding)
+
+
+FOLD = parse("g (float[n, 4] x) => (float[5] y) { y = Reshape(x, shape) }", shape=[5])
+
+
 @pytest.mark.parametrize(
     ("kind", "call"),
     [
@@ -171,6 +218,12 @@ def test_values_and_binding(ort, _):
         ("InvalidArgument", lambda ort: session(ort).run(None, {"x": X, "q": X})),
         ("InvalidArgument", lambda ort: session(ort).run(None, {"x": X.T})),
         ("InvalidArgument", lambda ort: session(ort, add_free_dimension_override_by_name=("n", 2)).run([], {"x": X})),
+        ("Fail", lambda ort: session(ort, FOLD).run(None, {"x": X})),
+        (RuntimeError, lambda ort: run_bound(ort, q=X)),
+        (RuntimeError, lambda ort: run_bound(ort, x=X)),
+        (RuntimeError, run_bound),
+        (TypeError, lambda ort: session(ort).run("y", {"x": X})),
+        (TypeError, lambda ort: ort.InferenceSession(LAYER, ["CPUExecutionProvider"])),
         (ValueError, lambda ort: session(ort).run(None, {})),
         (ValueError, lambda ort: session(ort).set_providers(["CPUExecutionProvider"], [{}, {}])),
         (TypeError, lambda ort: session(ort, 3)),
@@ -179,8 +232,8 @@ def test_values_and_binding(ort, _):
     ],
 )
 def test_errors_have_onnxruntimes_classes(kind, call):
-    for ort, module in [(onnxruntime, real_errors), (ours, errors)]:
-        with pytest.raises(getattr(module, kind) if isinstance(kind, str) else kind):
+    for ort in (onnxruntime, ours):
+        with pytest.raises(getattr(ort.capi.onnxruntime_pybind11_state, kind) if isinstance(kind, str) else kind):
             call(ort)
 
 
@@ -221,6 +274,27 @@ def test_profiling_seeds_and_own_operators(tmp_path, monkeypatch):
     assert [event["args"]["op_name"] for event in events] == ["RandomUniformLike"] * 3
     each = ours.InferenceSession(noise, operators={"RandomUniformLike": lambda x: -x})
     assert_same(each.run(None, {"x": X})[0], -X)
+
+
+def test_cuda_keeps_bound_tensors_on_the_gpu():
+    if "CUDAExecutionProvider" not in ours.get_available_providers():
+        pytest.skip("CUDA is not available")
+    each, peer = ours.InferenceSession(LAYER, providers=["CUDAExecutionProvider"]), session(onnxruntime)
+    assert_equal(each.run(None, {"x": X}), peer.run(None, {"x": X}))
+    x = ours.OrtValue.ortvalue_from_numpy(X, "cuda")
+    y = ours.OrtValue.ortvalue_from_shape_and_type([3, 2], np.float32, "cuda")
+    binding = each.io_binding()
+    binding.bind_input("x", "cuda", 0, np.float32, X.shape, x.data_ptr())
+    binding.bind_output("y", "cuda", 0, np.float32, y.shape(), y.data_ptr())
+    for device, value in [("cuda", X + 1), ("cpu", -X)]:
+        x.update_inplace(value)
+        binding.bind_output("z", device)
+        each.run_with_iobinding(binding)
+        assert [output.device_name() for output in binding.get_outputs()] == ["cuda", device]
+        assert_equal([y.numpy(), binding.copy_outputs_to_cpu()[1]], peer.run(None, {"x": value}))
+    assert_equal(each.run(None, {"x": ours.OrtValue.from_dlpack(x.__dlpack__())}), peer.run(None, {"x": -X}))
+    with pytest.raises(errors.NotImplemented, match="CUDA_VISIBLE_DEVICES"):
+        each.set_providers([("CUDAExecutionProvider", {"device_id": 1})])
 
 
 PROGRAM = """

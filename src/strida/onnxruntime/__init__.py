@@ -14,6 +14,7 @@ from strida.onnxruntime.environment import (
     create_and_register_allocator,
     disable_telemetry_events,
     enable_telemetry_events,
+    get_build_info,
     get_version_string,
     preload_dlls,
     set_default_logger_severity,
@@ -29,11 +30,13 @@ from strida.onnxruntime.values import OrtValue
 
 __version__ = VERSION
 __getattr__ = submodule
+SessionIOBinding = IOBinding
 
 __all__ = [
     "ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel", "IOBinding", "InferenceSession", "ModelMetadata",
     "NodeArg", "OrtAllocatorType", "OrtArenaCfg", "OrtMemType", "OrtMemoryInfo", "OrtValue", "RunOptions",
-    "SessionOptions", "create_and_register_allocator", "disable_telemetry_events", "enable_telemetry_events",
-    "get_all_providers", "get_available_providers", "get_device", "get_version_string", "install", "preload_dlls",
-    "set_default_logger_severity", "set_default_logger_verbosity", "set_global_thread_pool_sizes", "set_seed",
+    "SessionIOBinding", "SessionOptions", "create_and_register_allocator", "disable_telemetry_events",
+    "enable_telemetry_events", "get_all_providers", "get_available_providers", "get_build_info", "get_device",
+    "get_version_string", "install", "preload_dlls", "set_default_logger_severity", "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes", "set_seed",
 ]  # fmt: skip

@@ -30,7 +30,7 @@ class IOBinding:
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         if name not in self._accepted:
-            raise errors.InvalidArgument(f"the model has no input {name!r}")
+            raise errors.InvalidBinding(f"the model has no input {name!r}")
         self._inputs[name] = arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
@@ -83,8 +83,8 @@ class IOBinding:
     def synchronize_outputs(self) -> None:
         """A run has finished when it returns."""
 
-    def _destinations(self) -> dict[str, Any]:
-        return {name: content_of(value) for name, value in self._outputs.items() if name not in self._allocated}
+    def _destinations(self) -> dict[str, Any] | None:
+        return {name: content_of(x) for name, x in self._outputs.items() if name not in self._allocated} or None
 
     def _keep(self, results: Mapping[str, Any]) -> None:
         self._outputs |= {name: OrtValue(moved(results[name], gpu)) for name, gpu in self._allocated.items()}

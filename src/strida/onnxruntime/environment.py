@@ -15,6 +15,10 @@ def get_version_string() -> str:
     return VERSION
 
 
+def get_build_info() -> str:
+    return f"Strida, with the interface of onnxruntime {VERSION}"
+
+
 def set_seed(seed: int) -> None:
     """Makes the random operators of later runs repeatable. Their numbers are not onnxruntime's."""
     segment.draw_seeds_from(seed)

@@ -3,8 +3,8 @@
 from strida.errors import DeviceError, InputError, ModelError, Stopped, StridaError, UnsupportedError
 
 __all__ = [
-    "EPFail", "Fail", "InvalidArgument", "InvalidGraph", "InvalidProtobuf", "NoSuchFile", "NotImplemented",
-    "RuntimeException",
+    "EPFail", "EngineError", "Fail", "InvalidArgument", "InvalidGraph", "InvalidProtobuf", "ModelLoaded", "NoModel",
+    "NoSuchFile", "NotFound", "NotImplemented", "RuntimeException",
 ]  # fmt: skip
 
 
@@ -41,7 +41,26 @@ class NotImplemented(UnsupportedError):
 
 
 class RuntimeException(StridaError):
-    """For `except` clauses. Strida has a more exact class for each of its errors."""
+    """A node failed."""
+
+
+class RunFailed(InvalidArgument, Fail, RuntimeException):
+    """The inputs did not suit the model. Which of these onnxruntime raises depends on the operator that finds out."""
+
+
+class BoundRunFailed(Fail, RuntimeError):
+    """onnxruntime raises a RuntimeError for whatever goes wrong with an IOBinding."""
+
+
+class InvalidBinding(BoundRunFailed, InvalidArgument):
+    """What is bound does not fit the model."""
+
+
+class EngineError(StridaError):
+    """For `except` clauses, as are its other names. Strida has a more exact class for each of its errors."""
+
+
+ModelLoaded = NoModel = NotFound = EngineError
 
 
 class EPFail(DeviceError):
@@ -57,6 +76,8 @@ _COUNTERPARTS: dict[type[StridaError], type[StridaError]] = {
 }
 
 
-def translated(error: StridaError) -> StridaError:
+def translated(error: StridaError, in_run: bool = False) -> StridaError:
+    if in_run and isinstance(error, InputError | ModelError):
+        return RunFailed(*error.args)
     kind = type(error) if type(error).__module__ == __name__ else _COUNTERPARTS.get(type(error), Fail)
     return kind(*error.args)

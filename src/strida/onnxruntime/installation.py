@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 import warnings
@@ -50,10 +51,23 @@ def install() -> None:
 
 
 def submodule(name: str) -> ModuleType:
-    """The package's `__getattr__`. Without it, `from onnxruntime import capi` would look under Strida's name."""
-    if sys.modules.get(_NAME) is sys.modules[_OWN] and name in ("capi", *_TOOLS):
+    """The package's `__getattr__`. Programs reach the errors through `capi`, without importing it."""
+    if name == "capi":
+        return _stand_in(name)
+    if sys.modules.get(_NAME) is sys.modules[_OWN] and name in _TOOLS:
         return importlib.import_module(f"{_NAME}.{name}")
     raise AttributeError(f"module {_OWN!r} has no attribute {name!r}")
+
+
+@functools.cache
+def _stand_in(name: str) -> ModuleType:
+    module = ModuleType(f"{_NAME}.{name}")
+    for source in map(importlib.import_module, _STAND_INS[name]):
+        vars(module).update({key: getattr(source, key) for key in source.__all__})
+    for parent, _, child in (each.rpartition(".") for each in _STAND_INS):
+        if parent == name:
+            setattr(module, child, _stand_in(f"{name}.{child}"))
+    return module
 
 
 class _Finder:
@@ -71,12 +85,11 @@ class _Finder:
         loader: Any = self
         return ModuleSpec(fullname, loader, is_package=not _STAND_INS[name]) if name in _STAND_INS else None
 
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _stand_in(spec.name.partition(".")[2])
 
     def exec_module(self, module: ModuleType) -> None:
-        for source in map(importlib.import_module, _STAND_INS[module.__name__.partition(".")[2]]):
-            vars(module).update({name: getattr(source, name) for name in source.__all__})
+        """It is complete as it was made."""
 
     def find_distributions(self, context: Any = None) -> Iterable[Distribution]:
         from importlib.metadata import Distribution  # slow to import, and whoever asks has done so

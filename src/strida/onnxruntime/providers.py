@@ -50,7 +50,7 @@ def choose(providers: Providers, provider_options: ProviderOptions | None) -> di
         if name == CPU or (name == CUDA and _has_cuda()):
             chosen.setdefault(name, {str(key): str(value) for key, value in options.items()})
         else:
-            warnings.warn(f"{name} is not available; Strida has {', '.join(get_available_providers())}", stacklevel=4)
+            warnings.warn(f"{name} is not available; Strida has {', '.join(get_available_providers())}", stacklevel=3)
     if CUDA in chosen:
         for key, reason in _REFUSED_CUDA_OPTIONS.items():
             if chosen[CUDA].setdefault(key, "0") != "0":
@@ -67,6 +67,8 @@ def _with_options(providers: Providers, options: ProviderOptions | None) -> list
     if options is not None:
         pairs = list(zip(providers, options, strict=False))
     for pair in pairs:
-        if not (len(pair) == 2 and isinstance(pair[0], str) and isinstance(pair[1], Mapping)):
-            raise ValueError(f"a provider is a name, or a name and a dict of options, not {pair!r}")
+        match pair:
+            case (str(), Mapping()):
+                continue
+        raise ValueError(f"a provider is a name, or a name and a dict of options, not {pair!r}")
     return pairs

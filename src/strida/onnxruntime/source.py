@@ -49,9 +49,12 @@ class Source:
         self.defaults = [arg for arg in listed if arg.name in weights and model.ir_version >= _FIRST_IR_WITH_DEFAULTS]
         self.outputs = [NodeArg(value.name, lambda name: self._output_types[name]) for value in graph.output]
 
-    def with_inputs(self, initializers: Collection[str]) -> ModelFile:
-        """The model in which these are fed."""
+    def with_inputs(self, initializers: Collection[str], of_any_shape: Collection[str]) -> ModelFile:
+        """The model in which those initializers are fed, and those inputs have no declared shape."""
         model = self._parsed()
+        for value in model.graph.input:
+            if value.name in of_any_shape:
+                value.type.tensor_type.ClearField("shape")
         for place in reversed(range(len(model.graph.initializer))):
             if model.graph.initializer[place].name in initializers:
                 del model.graph.initializer[place]

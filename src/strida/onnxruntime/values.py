@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from strida.devices.cuda_array import CudaArray, borrow
-from strida.devices.dlpack import from_dlpack
+from strida.devices.dlpack import from_dlpack, tensor_in
 from strida.devices.gpu import Gpu
 from strida.devices.memory import DeviceArray
 from strida.ir.dtypes import STRING, Array, DType, is_narrow, of_onnx, onnx_number
@@ -29,8 +29,8 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_numpy(cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0) -> OrtValue:
-        """On the CPU, it shares the array's memory."""
-        return cls(moved(np.asarray(numpy_obj), gpu_called(device_type, device_id)))
+        """On the CPU, it shares the memory of an array that is dense."""
+        return cls(moved(np.asarray(numpy_obj, order="C"), gpu_called(device_type, device_id)))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> OrtValue:
@@ -49,6 +49,11 @@ class OrtValue:
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
+        """From a tensor, or from the capsule that its `__dlpack__` gave."""
+        if not hasattr(data, "__dlpack__"):
+            capsule, tensor = data, tensor_in(data)
+            device = tensor.device_type, tensor.device_id
+            data = SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: device)
         is_on_gpu = data.__dlpack_device__()[0] == _DLPACK_CUDA
         return cls(borrow(open_gpu("cuda"), data) if is_on_gpu else from_dlpack(data))
 

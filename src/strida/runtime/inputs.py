@@ -108,8 +108,9 @@ def as_array(info: TensorInfo, value: Any, role: str = "input") -> Array:
 
 
 def _as_text(strings: Array) -> Any:
-    """Bytes are what LiteRT takes, but they would equal no string of the model."""
-    return np.frompyfunc(lambda x: x.decode(errors="surrogateescape") if isinstance(x, bytes) else x, 1, 1)(strings)
+    """Bytes are what LiteRT takes. Other objects, such as pandas' NaN, are written out, as onnxruntime has it."""
+    text = np.frompyfunc(lambda x: x.decode(errors="surrogateescape") if isinstance(x, bytes) else str(x), 1, 1)
+    return text(strings)
 
 
 def _how_to_open(info: TensorInfo, shape: Sequence[int]) -> str:
