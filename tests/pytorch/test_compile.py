@@ -155,6 +155,21 @@ def test_control_flow_numbers_and_other_types(compiled, device):
             assert_close(fast(*args), function(*args))
 
 
+def test_a_gpu_multiplies_in_16_bits_only_if_pytorch_would_throughout():
+    from strida.torch_backend.tracing import in_aten, precision_of
+
+    def noting(module, examples):
+        chosen.append(precision_of(in_aten(module)))
+        return module
+
+    chosen, x = [], torch.eye(2)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.compile(lambda x: F.linear(x, x).float().sin(), backend=noting)(x)
+    for function in (lambda x: x.half() @ x.half(), lambda x: x @ x + x.half() @ x.half(), lambda x: x.half() + 1):
+        torch.compile(function, backend=noting)(x)
+    assert chosen == ["bf16", "fp16", "fp32", "fp32"]
+
+
 def test_errors_name_their_cause(compiled):
     with pytest.raises(Exception, match=r"does not support: aten\.linalg_eigvalsh.*, aten\.linalg_qr"):
         compiled(lambda x: torch.linalg.qr(x).R + torch.linalg.eigvalsh(x))(torch.eye(2))

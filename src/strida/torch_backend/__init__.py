@@ -11,7 +11,7 @@ from strida.api import Options
 from strida.errors import InputError
 from strida.torch_backend.calling import CompiledGraph
 from strida.torch_backend.signature import translated
-from strida.torch_backend.tracing import in_aten
+from strida.torch_backend.tracing import in_aten, precision_of
 
 __all__ = ["compile_graph"]
 
@@ -30,8 +30,10 @@ def compile_graph(
     if unknown := given.keys() - _OPTIONS:
         raise InputError(f"the strida back end has no option {min(unknown)!r}; it has {', '.join(_OPTIONS)}")
     frozen = bool(given.pop("frozen", False))
-    graph, signature = translated(in_aten(module), example_inputs)
+    graph, signature = translated(aten := in_aten(module), example_inputs)
     defaults = Options(device="cuda" if signature.uses_cuda else "cpu", threads=torch.get_num_threads())
+    if given.get("device", defaults["device"]) == "cuda" and "runtime" not in given:
+        defaults["precision"] = precision_of(aten)
     results = [getattr(x, "meta", {}).get("example_value") for x in module.graph.output_node().args[0]]
     followed = [position for position, x in enumerate(results) if getattr(x, "requires_grad", False)]
     compiled = CompiledGraph(graph, signature, given if "runtime" in given else defaults | given, frozen, followed)

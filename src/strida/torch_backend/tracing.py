@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,6 +11,9 @@ from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 
 from strida.formats.torch.aten import AtenGraph
 from strida.formats.torch.fx import aten_graph, traced
+
+_PRODUCT = re.compile(r"linear$|mm$|matmul|einsum|conv(?!ert)|attention|transformer|lstm|gru|rnn")
+_HALVES = {"float16": "fp16", "bfloat16": "bf16"}
 
 
 def in_aten(module: torch.fx.GraphModule) -> AtenGraph:
@@ -26,6 +31,20 @@ def in_aten(module: torch.fx.GraphModule) -> AtenGraph:
 
     with torch.set_grad_enabled(torch.is_grad_enabled()):  # the graph may leave another mode behind
         return aten_graph(traced(run, fakes), keep_fakes=True)
+
+
+def precision_of(graph: AtenGraph) -> str:
+    """16 bits if PyTorch would compute every product in them, as under autocast. They then reach the tensor cores."""
+    types = set(_types_of_products(graph))
+    return _HALVES.get(types.pop(), "fp32") if len(types) == 1 else "fp32"
+
+
+def _types_of_products(graph: AtenGraph) -> Iterator[str]:
+    for call in graph.calls:
+        if _PRODUCT.search(call.op) and call.results and call.results[0]:
+            yield call.results[0].dtype.name
+        for inner in (x for x in call.args if isinstance(x, AtenGraph)):
+            yield from _types_of_products(inner)
 
 
 def _apply_autocast(module: torch.fx.GraphModule) -> None:
