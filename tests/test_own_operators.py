@@ -71,6 +71,40 @@ def test_definitions_apply_inside_subgraphs_and_to_standard_operators():
     assert_same(strida.load(model_with(text), operators=operators)(X, 2), X * 8 + (np.tanh(X) + 1) * 7)
 
 
+@pytest.mark.parametrize(
+    ("nodes", "rank", "wanted"),
+    [
+        ("s = SequenceConstruct(x, x) c = ConcatFromSequence<axis = 0>(s) y = my.Twice(c)", 2, np.r_[X, X] * 2),
+        ("s = SplitToSequence<axis = 1, keepdims = 0>(x) c = SequenceAt(s, two) y = my.Twice(c)", 1, X[:, 2] * 2),
+        ('y = Loop(two, "", x) <body = b (i, c, a) => (d, e) { d = Identity(c) e = my.Twice(a) }>', None, X * 4),
+        ("y = Scan(x) <num_scan_inputs = 1, body = b (a) => (e) { e = my.Twice(a) }>", None, X * 2),
+        (
+            """s = SequenceEmpty()
+            t = Loop(two, "", s) <body = b (i, c, a) => (d, e) { d = Identity(c) e = SequenceInsert(a, x) }>
+            c = ConcatFromSequence<axis = 0>(t)
+            y = my.Twice(c)""",
+            None,
+            np.r_[X, X] * 2,
+        ),
+    ],
+    ids=["joined", "picked", "loop", "scan", "collected"],
+)
+def test_types_are_found_through_sequences_and_bodies_that_declare_none(nodes, rank, wanted):
+    def twice(x):
+        assert x.dtype == np.float32 and (rank is None or x.ndim == rank)
+        return x * 2
+
+    model = model_with(f"g (float[n, 8] x) => (float[] y) {{ {nodes} }}", two=np.int64(2))
+    assert_same(strida.load(model, operators={"my::Twice": twice})(X), wanted)
+
+
+def test_a_dotted_name_and_an_input_that_is_no_tensor_are_explained():
+    with pytest.raises(strida.InputError, match="write it as 'my::Scale'"):
+        strida.load(SCALED, operators={"my.Scale": abs})
+    with pytest.raises(strida.UnsupportedError, match="'s' is a sequence"):
+        strida.load(model_with("g (seq(float[2]) s) => (float[2] y) { y = my.A(s) }"), operators={"my::A": abs})
+
+
 def test_a_changed_definition_meets_no_cached_code_and_the_same_one_does(tmp_path, monkeypatch):
     monkeypatch.setenv("STRIDA_CACHE", str(tmp_path))
     monkeypatch.delenv("STRIDA_CACHE_LIMIT")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from strida.errors import InputError, ModelError, StridaError
+from strida.errors import InputError, ModelError, StridaError, UnsupportedError
 from strida.expr.assembly import graph_of
 from strida.expr.expression import Expr
 from strida.expr.promotion import as_expr
@@ -44,6 +44,9 @@ class Definitions:
         global, which one of their code would not.
         """
         others = [node for part in graph.walk() for node in part.nodes if (node.domain, node.op) not in self.functions]
+        for node in others:
+            if ("", dotted := f"{node.domain}.{node.op}") in self.functions:  # as errors write a missing operator
+                raise InputError(f"operators names {dotted!r}; write it as '{node.domain}::{node.op}'")
         check_supported(Graph(nodes=[replace(node, attributes={}) for node in others]))
         expansion = _Expansion(self.functions, Names(all_names(graph)))
         return expansion.expanded(graph), expansion.digest.hexdigest()
@@ -53,9 +56,9 @@ class _Expansion:
     def __init__(self, functions: Mapping[tuple[str, str], Callable[..., Any]], names: Names) -> None:
         self.functions, self.names, self.digest = functions, names, hashlib.sha256()
 
-    def expanded(self, graph: Graph, outer: GraphTypes | None = None) -> Graph:
+    def expanded(self, graph: Graph, outer: GraphTypes | None = None, owner: Node | None = None) -> Graph:
         result = replace(graph, nodes=[], initializers=dict(graph.initializers))
-        types = GraphTypes(replace(graph, nodes=list(graph.nodes)), SHORTEST_AXIS, outer)
+        types = GraphTypes(replace(graph, nodes=list(graph.nodes)), SHORTEST_AXIS, outer, owner)
         for index, node in enumerate(graph.nodes):
             if (node.domain, node.op) in self.functions:
                 try:
@@ -63,7 +66,8 @@ class _Expansion:
                 except StridaError as error:
                     raise type(error)(f"{node.label}: {error}") from error
                 continue
-            if inner := {key: self.expanded(x, types) for key, x in node.attributes.items() if isinstance(x, Graph)}:
+            inner = {key: self.expanded(x, types, node) for key, x in node.attributes.items() if isinstance(x, Graph)}
+            if inner:
                 types.graph.nodes[index] = node = replace(node, attributes=node.attributes | inner)
             result.nodes.append(node)
         return result
@@ -102,6 +106,8 @@ class _Expansion:
 
 
 def _stand_in(name: str, x: AbstractValue) -> Expr:
+    if (kind := x.info(name).kind) != "tensor":
+        raise UnsupportedError(f"expressions are tensors, but its input {name!r} is a {kind}")
     traced = TracedOp(INPUT) if x.array is None else TracedOp(CONSTANT, attributes={"value": x.array})
     return record(traced, [x])[0].named(name)
 

@@ -4,22 +4,36 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 from strida.errors import StridaError, UnsupportedError
+from strida.ir.dtypes import BOOL, INT64
 from strida.ir.graph import CALL_PYTHON, Graph, Node, TensorInfo
 from strida.ops.context import NeedsHost
+from strida.ops.functions import declared_outputs
 from strida.ops.inference import AbstractValue, common_shape, infer_graph, infer_node, map_sizes, open_size
+
+_MAKE_CONTAINERS = "Optional", "SequenceConstruct", "SequenceEmpty", "SplitToSequence"
+
+
+class _Container(AbstractValue):
+    """A sequence, optional or map. Nothing lowers it, so what ONNX's definitions declare is all that is known."""
+
+    declared: TensorInfo
+
+    def info(self, name: str) -> TensorInfo:
+        return replace(self.declared, name=name)
 
 
 class GraphTypes:
-    """For one graph, inside those of `outer`. Shapes hold in all runs in which no open axis is below `shortest`.
+    """For one graph, which may be a subgraph of the node `owner` in that of `outer`.
 
-    Each question lowers, in one piece, the nodes between it and what is known. Node by node, sizes that the model
-    computes would be lost.
+    Shapes hold in all runs in which no open axis is below `shortest`. Each question lowers, in one piece, the nodes
+    between it and what is known. Node by node, sizes that the model computes would be lost.
     """
 
-    def __init__(self, graph: Graph, shortest: int, outer: GraphTypes | None = None) -> None:
-        self.graph, self.shortest, self.outer = graph, shortest, outer
+    def __init__(self, graph: Graph, shortest: int, outer: GraphTypes | None = None, owner: Node | None = None) -> None:
+        self.graph, self.shortest, self.outer, self.owner = graph, shortest, outer, owner
         self.makers = {name: index for index, node in enumerate(graph.nodes) for name in node.outputs if name}
         self.declared = {info.name: info for info in graph.inputs}
         self.known = {
@@ -51,6 +65,11 @@ class GraphTypes:
     def _from_outside(self, name: str) -> AbstractValue:
         if name not in self.declared and self.outer:
             return self.outer.of([name])[0]
+        if self.declared[name].dtype is None and self.outer and self.owner:  # a body need not declare its types
+            place = list(self.declared).index(name)
+            if self.owner.op == "Loop" and place < 2:
+                return AbstractValue((INT64, BOOL)[place], ())
+            return _of_any_shape(self.outer.of([self.owner.inputs[place]])[0])
         # In a loop's body, a name need not stand for the size that it does outside.
         return _as_declared(self.declared[name], named=self.outer is None)
 
@@ -75,20 +94,36 @@ class GraphTypes:
             return [_as_declared(info, named=False) for info in node.attributes["results"]]
         if not node.subgraphs():
             operands = [reads[name] if name else None for name in node.inputs]
+            if node.op in _MAKE_CONTAINERS or any(isinstance(x, _Container) for x in operands):
+                infos = declared_outputs(node, [x and x.info("") for x in operands], {})
+                return [_as_declared(infos[name], named=False) for name in node.outputs]
             count = len(node.outputs)
             return infer_node(node.op, operands, node.attributes, count, self.shortest, node.domain, node.opset)
+        results = [GraphTypes(part, self.shortest, self, node)._results() for part in node.subgraphs()]
         if node.op == "If":
-            pairs = zip(*map(self._results, node.subgraphs()), strict=True)
-            return [AbstractValue(a.dtype, common_shape(a.shape, b.shape)) for a, b in pairs]
-        results = self._results(node.attributes["body"])[node.op == "Loop" :]
-        return [AbstractValue(x.dtype, None) for x in results]
+            pairs = zip(*results, strict=True)
+            return [
+                _of_any_shape(a) if a.shape is None else AbstractValue(a.dtype, common_shape(a.shape, b.shape))
+                for a, b in pairs
+            ]
+        if node.op == "SequenceMap":
+            return [_as_declared(TensorInfo("", x.dtype, kind="sequence"), named=False) for x in results[0]]
+        return list(map(_of_any_shape, results[0][node.op == "Loop" :]))
 
-    def _results(self, subgraph: Graph) -> list[AbstractValue]:
-        return GraphTypes(subgraph, self.shortest, self).of([info.name for info in subgraph.outputs])
+    def _results(self) -> list[AbstractValue]:
+        return self.of([info.name for info in self.graph.outputs])
+
+
+def _of_any_shape(x: AbstractValue) -> AbstractValue:
+    return _as_declared(replace(x.info(""), shape=None), named=False)
 
 
 def _as_declared(info: TensorInfo, named: bool) -> AbstractValue:
-    if info.dtype is None or info.kind != "tensor":
-        raise UnsupportedError(f"{info.name!r} is not declared to be a tensor of some type")
+    if info.dtype is None:
+        raise UnsupportedError(f"the type of {info.name!r} is not declared")
+    if info.kind != "tensor":
+        container = _Container(info.dtype, None)
+        container.declared = info
+        return container
     shape = map_sizes(lambda size: size if isinstance(size, int) else open_size(size if named else None), info.shape)
     return AbstractValue(info.dtype, shape)
