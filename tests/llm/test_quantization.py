@@ -21,7 +21,7 @@ def decoded(weight):
 
 @pytest.mark.parametrize(("kind", "bits", "formats"), [("int8", 8.5, 1), ("int4", 5, 3)])
 def test_the_bits_are_within_budget_and_beat_plain_rounding(kind, bits, formats):
-    rows = {"embedding": 100, "0.value": 10, "0.up": 500}
+    rows = {"embedding": 60, "0.value": 10, "0.up": 500}
     weights = {name: Weight(random(64, count, dtype=np.float16).T) for name, count in rows.items()}
     weights["0.up"].data[0] = 0
     result = quantized(weights, kind)

@@ -20,6 +20,8 @@ _BLOCKS_AT_ONCE = 1 << 15  # so that little is ever held as float32
 _CANDIDATES = 16
 # By the bits of a code: the least and the greatest number of steps that a block's largest value may be from zero.
 _STEPS = {4: (6.9, 9.0), 5: (14.6, 16.9), 8: (120.0, 127.4)}
+# Where the bits that are left go, in turn. On SmolLM2, "down" gained far more from them than "output" from 8 bits.
+_PRIORITIES = (("output", 5), ("value", 5), ("key", 5), ("down", 5), ("output", 8))
 # They are small, or never multiplied, and a router's errors change which experts run.
 _LEFT_ALONE = ("positions", "router")
 
@@ -52,9 +54,6 @@ def _mixed_widths(weights: Weights, names: list[str]) -> dict[str, int]:
             if name.rpartition(".")[2] == role and cost <= spare:
                 widths[name], spare = bits, spare - cost
     return widths
-
-
-_PRIORITIES = (("output", 5), ("value", 5), ("output", 8), ("value", 8))
 
 
 def _quantized(matrix: Array, bits: int, name: str) -> Weight:
