@@ -108,30 +108,19 @@ class _Decoder:
     def mlp(self, number: int, x: Expr) -> Expr:
         if f"{number}.router" in self.weights:
             return self.experts(number, x.reshape(-1, x.shape[-1])).reshape(x.shape)
-        return self.feed_forward(number, x, self.linear)
-
-    def feed_forward(self, number: int, x: Expr, linear: Callable[[Expr, str], Expr]) -> Expr:
-        activation, up = _ACTIVATIONS[self.settings.activation], linear(x, f"{number}.up")
+        activation, up = _ACTIVATIONS[self.settings.activation], self.linear(x, f"{number}.up")
         gated = f"{number}.gate" in self.weights
-        return linear(activation(linear(x, f"{number}.gate")) * up if gated else activation(up), f"{number}.down")
+        y = activation(self.linear(x, f"{number}.gate")) * up if gated else activation(up)
+        return self.linear(y, f"{number}.down")
 
     def experts(self, number: int, x: Expr) -> Expr:
-        """A loop over the experts that any token has chosen, each of which takes just its own tokens."""
-        count = len(self.weights[f"{number}.router"].data)
-        shares, chosen = E.top_k(E.softmax(self.linear(x, f"{number}.router")), self.settings.experts_per_token)
-        if self.settings.normalizes_experts:
-            shares = shares / shares.sum(-1, keepdims=True)
-        busy = apply("NonZero", (chosen.reshape(-1, 1) == E.arange(count)).any(0))[0]
-        stacks = {
-            name: (whole := self.weight(name)).reshape(count, -1, whole.shape[1])
-            for name in (f"{number}.{part}" for part in ("gate", "up", "down"))
-            if name in self.weights
+        settings, scores = self.settings, self.linear(x, f"{number}.router")
+        matrices = (self.weight(f"{number}.{part}") for part in ("gate", "down", "up"))
+        gate, down, up = (whole.reshape(scores.shape[1], -1, whole.shape[1]) for whole in matrices)
+        options = {
+            "k": settings.experts_per_token,
+            "normalize_routing_weights": int(settings.normalizes_experts),
+            "activation_type": {"gelu": "gelu_erf", "gelu_tanh": "gelu"}.get(settings.activation, settings.activation),
         }
-
-        def add_next(done: Expr, y: Expr) -> tuple[Expr, Expr]:
-            expert = busy[done]
-            tokens, places = apply("NonZero", chosen == expert)
-            result = self.feed_forward(number, x[tokens], lambda rows, name: rows @ stacks[name][expert].T)
-            return done + 1, y.at[tokens].add(result * shares[tokens, places][:, None])
-
-        return E.while_loop(lambda done, _: done < busy.shape[0], add_next, (0, E.zeros(x.shape)))[1]
+        y: Expr = E.op("com.microsoft::MoE", x, scores, gate, None, down, None, up, **options)
+        return y

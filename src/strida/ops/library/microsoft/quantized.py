@@ -49,7 +49,7 @@ def bit_fields(packed: Tensor, bits: int) -> Tensor:
     return fields if bits == 8 else (fields >> constant(range(0, 8, bits), UINT8)) & (2**bits - 1)
 
 
-def _unpacked(packed: Tensor, bits: int, count: Size) -> Tensor:
+def unpacked(packed: Tensor, bits: int, count: Size) -> Tensor:
     """The first `count` codes along the last axis."""
     if not guards.equal(packed.shape[-1], ceil_div(count * bits, 8)):
         raise ModelError(f"rows of {packed.shape[-1]} bytes do not hold {count} codes of {bits} bits")
@@ -81,7 +81,7 @@ def matmul_n_bits(
     if zeros is None:
         zeros = build.full((N, blocks), 2 ** (bits - 1), UINT8)
     elif not is_float(zeros.dtype):
-        zeros = _unpacked(zeros.reshape((N, zeros.size // N)), bits, blocks)
+        zeros = unpacked(zeros.reshape((N, zeros.size // N)), bits, blocks)
     scales, zeros = (x.reshape((N, blocks, 1, 1)) for x in (scales, zeros))
     if block_of is not None:  # it names the block whose scale applies to each of the K rows
         index = checked_from_front(block_of.reshape((block_of.size,)), blocks)
@@ -143,7 +143,7 @@ def gather_block_quantized(
         raise ModelError("cannot gather along the axis that is packed")
     scales = scales.broadcast(shape)
     if zeros is not None:
-        zeros = (_unpacked(zeros, bits, shape[-1]) if packed else zeros).broadcast(shape)
+        zeros = (unpacked(zeros, bits, shape[-1]) if packed else zeros).broadcast(shape)
     elif data.dtype == UINT8:
         zeros = as_tensor(2 ** (bits - 1), UINT8)
 
@@ -151,7 +151,7 @@ def gather_block_quantized(
     wanted = build.where(wanted < 0, wanted + size, wanted)
     index = build.clip(wanted, 0, size - 1)
     codes = build.take(data, index, axis)
-    codes = _unpacked(codes, bits, codes.shape[-1] * (8 // bits)) if packed else codes
+    codes = unpacked(codes, bits, codes.shape[-1] * (8 // bits)) if packed else codes
     rows, block_size = (index / block_size, 1) if axis == blocked else (index, block_size)
     zeros = zeros if zeros is None or not zeros.rank else build.take(zeros, rows, axis)
     y = dequantize(codes, build.take(scales, rows, axis), zeros, axis=blocked, block_size=block_size)
