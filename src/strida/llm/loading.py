@@ -12,6 +12,7 @@ from strida.errors import InputError
 from strida.formats.files import Recipe, version_of
 from strida.ir.graph import Graph
 from strida.llm.checkpoint import open_checkpoint
+from strida.llm.exports.files import Export
 from strida.llm.model import LanguageModel
 from strida.llm.sequence import Decoder
 from strida.llm.text.assets import Assets
@@ -25,7 +26,7 @@ def load(
     cache: Literal["float16", "float32"] = "float16",
     **options: Unpack[Options],
 ) -> LanguageModel:
-    """Opens a Hugging Face folder or name, or a GGUF file. It is compiled when it first runs.
+    """Opens a Hugging Face folder or name, or a GGUF or ONNX file. It is compiled when it first runs.
 
     `weights` quantises them, `context` shortens the model's own, and `cache` is the type of the keys and values. The
     other options are those of `strida.load`, but `precision` is "int8" unless given.
@@ -39,6 +40,15 @@ def load(
     if "outputs" in options:
         raise InputError("a language model gives only its logits, so it takes no outputs")
     checkpoint = open_checkpoint(source, context)
+    options = Options(precision="int8") | options
+    if isinstance(checkpoint, Export):
+        if weights:
+            raise InputError(
+                f"weights={weights!r} is for safetensors and GGUF files; an ONNX model runs as it is stored"
+            )
+        model = model_of(checkpoint.recipe(np.dtype(cache)), options)
+        decoder = Decoder(model, checkpoint.context, checkpoint.vocabulary)
+        return LanguageModel(decoder, Assets.from_folder(checkpoint.folder))
     settings = checkpoint.architecture
 
     def describe() -> bytes:
@@ -51,6 +61,6 @@ def load(
         stored = checkpoint.weights()
         return decoder_graph(settings, quantized(stored, weights) if weights else stored, np.dtype(cache))
 
-    model = model_of(Recipe(checkpoint.files[0], describe, build), Options(precision="int8") | options)
+    model = model_of(Recipe(checkpoint.files[0], describe, build), options)
     assets = Assets.from_folder(checkpoint.folder) if checkpoint.folder else Assets.from_gguf(checkpoint.metadata)
     return LanguageModel(Decoder(model, settings.context, settings.vocabulary), assets)

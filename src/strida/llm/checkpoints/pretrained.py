@@ -80,7 +80,9 @@ class PretrainedFolder:
     def check_files(self) -> None:
         for path in self._parts:
             if not path.exists():
-                raise ModelError(f"{self._origin} lacks {path.name}; only weights in safetensors files are read")
+                raise ModelError(
+                    f"{self._origin} lacks {path.name}; only weights in safetensors or ONNX files are read"
+                )
 
     def weights(self) -> Weights:
         family, shapes = self._family, shapes_of(self._family, self._config, self.architecture)
