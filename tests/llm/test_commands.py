@@ -5,8 +5,10 @@ import json
 
 import pytest
 
+from strida import llm
 from strida.cli import main, options, paths
-from tests.llm.text_support import END, byte_level, model_with
+from tests.llm.checkpoint_support import changed_folder
+from tests.llm.text_support import END, byte_level, model_with, write_files
 
 
 class Terminal(io.StringIO):
@@ -88,3 +90,24 @@ def test_bench_times_whole_prompts_and_single_steps(strida, tmp_path):
     assert not any(map(paths.is_language_model, [str(tmp_path), "m.onnx", "hf://owner/repo/m.onnx"]))
     (tmp_path / "config.json").touch()
     assert paths.is_language_model(str(tmp_path))
+
+
+def test_a_conversation_from_a_folder_is_what_fresh_sequences_give(tmp_path, monkeypatch, capsys):
+    model = llm.load(changed_folder(tmp_path, "llama", eos_token_id=None), precision="fp32", device="reference")
+    words = {"type": "WordLevel", "vocab": {f"w{token}": token for token in range(model.vocabulary)}, "unk_token": "w0"}
+    write_files(
+        tmp_path,
+        tokenizer={"version": "1.0", "model": words, "pre_tokenizer": {"type": "WhitespaceSplit"}, "added_tokens": []},
+        tokenizer_config={"chat_template": "{% for m in messages %}{{ m.content }} {% endfor %}"},
+        generation_config={"max_new_tokens": 3},
+    )
+    monkeypatch.setattr("sys.stdin", io.StringIO("w5 w6\nw7\n"))
+    with pytest.raises(SystemExit):
+        main(["chat", str(tmp_path), "--precision", "fp32", "--json"])
+    replies, tokens = [json.loads(line) for line in capsys.readouterr().out.splitlines()], []
+    for reply, question in zip(replies, ([5, 6], [7]), strict=True):
+        assert reply["reused_tokens"] == max(len(tokens) - 1, 0)
+        tokens += question
+        for _ in range(3):
+            tokens.append(int(model.sequence().extend(tokens).argmax()))
+        assert reply["text"] == " ".join(f"w{token}" for token in tokens[-3:])
