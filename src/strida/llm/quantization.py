@@ -7,11 +7,12 @@ from typing import Literal
 
 import numpy as np
 
-import strida
 from strida import expr as E
+from strida.api import build
 from strida.errors import InputError, ModelError
 from strida.ir.dtypes import Array
 from strida.llm.architecture import Weight, Weights
+from strida.runtime.model import Model
 
 _BLOCK = 32  # values, which share a float16 scale
 _SCALE_BITS = 16
@@ -78,7 +79,7 @@ def _packed(codes: Array, bits: int) -> list[Array]:
 
 
 @cache
-def _search(bits: int) -> strida.Model:
+def _search(bits: int) -> Model:
     """Each candidate step rounds a block in its own way. Least squares gives that rounding's scale and its error."""
     high = 2 ** (bits - 1) - 1
     low = -high if bits == 8 else -high - 1  # integer products negate codes, which -128 would not survive
@@ -96,4 +97,4 @@ def _search(bits: int) -> strida.Model:
     errors = E.sum((trials * fitted[:, None, :] - column) ** 2, 1)
     scales = E.take_along_axis(fitted, E.argmin(errors, 1, keepdims=True), 1).astype(np.float16)
     codes = E.clip(E.round(over(x, scales.astype(np.float32))), low, high)
-    return strida.build({"scales": scales, "codes": codes.astype(np.int8)}, device="cpu")
+    return build({"scales": scales, "codes": codes.astype(np.int8)}, device="cpu")

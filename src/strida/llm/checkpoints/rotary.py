@@ -31,7 +31,8 @@ def rotary_of(rope: Settings, channels: int, contexts: Contexts, interleaved: bo
 def _blend(frequencies: Array, factor: float, kept: Array) -> Array:
     """Slows the frequencies down by `factor`, except to the degree that they are kept."""
     kept = np.clip(kept, 0, 1)
-    return frequencies * kept + frequencies / factor * (1 - kept)
+    blended: Array = frequencies * kept + frequencies / factor * (1 - kept)
+    return blended
 
 
 def _dynamic(frequencies: Array, rope: Settings, contexts: Contexts) -> tuple[Array, float]:
