@@ -81,9 +81,13 @@ def test_the_other_options_of_grouped_attention(tmp_path):
     for each in [each for each in node.attribute if each.name in changes]:
         node.attribute.remove(each)
     node.attribute.extend(helper.make_attribute(*change) for change in changes.items())
-    node.input[9:] = [*[""] * 5, "query_norm", "key_norm"]
-    model.graph.initializer.extend(numpy_helper.from_array(random(16, seed=n), node.input[n]) for n in (14, 15))
-    check(saved(model, "genai_qwen3", tmp_path))
+    want = expected(saved(model, "genai_qwen3", tmp_path))  # onnxruntime's CPU cannot take the norms as inputs
+    norms = [each for each in model.graph.node if each.op_type == "SimplifiedLayerNormalization"][1:]
+    node.input[9:] = [*[""] * 5, *(norm.input.pop() for norm in norms)]
+    for norm in norms:
+        norm.op_type = "Identity"
+        norm.ClearField("attribute")
+    assert_logits(load(saved(model, "genai_qwen3", tmp_path)).sequence().extend(TOKENS, all_logits=True), want)
 
 
 @pytest.mark.parametrize("name", ["merged_gpt2", "genai_gpt_oss"])
@@ -224,6 +228,7 @@ def test_files_and_settings_that_are_wrong(tmp_path):
 @pytest.mark.parametrize("location", ["model.onnx_data", "weights.bin"])
 def test_the_cache_spares_reading_the_model_until_its_weights_change(tmp_path, tmp_path_factory, monkeypatch, location):
     monkeypatch.setenv("STRIDA_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.delenv("STRIDA_CACHE_LIMIT")
     model = onnx.load(written(tmp_path, STANDARD) / "model.onnx")
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location=location, size_threshold=100)
 

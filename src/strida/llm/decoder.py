@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -117,7 +118,7 @@ class _Decoder:
         settings, scores = self.settings, self.linear(x, f"{number}.router")
         matrices = (self.weight(f"{number}.{part}") for part in ("gate", "down", "up"))
         gate, down, up = (whole.reshape(scores.shape[1], -1, whole.shape[1]) for whole in matrices)
-        options = {
+        options: dict[str, Any] = {
             "k": settings.experts_per_token,
             "normalize_routing_weights": int(settings.normalizes_experts),
             "activation_type": {"gelu": "gelu_erf", "gelu_tanh": "gelu"}.get(settings.activation, settings.activation),

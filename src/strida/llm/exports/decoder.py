@@ -64,12 +64,12 @@ class ExportedDecoder:
         raise UnsupportedError(f"{self.origin} cannot be used as a language model: {reason}")
 
     def _heads(self, past: TensorInfo, head_size: int | None) -> tuple[int, int]:
-        match past.shape:
-            case (_, int(heads), str(), int(size)):
-                return heads, size
-            case (_, int(heads), str(), str()) if head_size:
-                return heads, head_size
-        self.refuse(f'"{past.name}" is {list(past.shape or ())}, not [batch, heads, length, size] with an open length')
+        shape = past.shape or ()
+        heads, length, size = shape[1:] if len(shape) == 4 else (None, None, None)
+        size = size if isinstance(size, int) else head_size
+        if not isinstance(heads, int) or not isinstance(length, str) or not size:
+            self.refuse(f'"{past.name}" is {list(shape)}, not [batch, heads, open length, size]')
+        return heads, size
 
     def layers(self) -> list[tuple[str, str]]:
         """The names of each one's past keys and values."""

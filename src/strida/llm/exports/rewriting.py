@@ -42,7 +42,7 @@ def step_graph(decoder: ExportedDecoder, context: int, vocabulary: int, cache_ty
         if layer.is_spelled_out:
             attentions.check(layer, near, *scoring)
         rewriter.attend(layer, *scoring)
-    return rewriter.step.graph(rewriter.logits())
+    return rewriter.step.graph(rewriter.logits(vocabulary))
 
 
 def _kept(decoder: ExportedDecoder, layers: Sequence[Attention], given: Collection[str] = ()) -> Graph:
@@ -172,7 +172,7 @@ class _Rewriter:
         options = {"interleaved": given.get("rotary_interleaved", 0), "rotary_embedding_dim": 2 * cos.shape[2]}
         return apply("RotaryEmbedding", x.swapaxes(1, 2), cos, sin, **options).swapaxes(1, 2)
 
-    def logits(self) -> Expr:
+    def logits(self, vocabulary: int) -> Expr:
         """The wanted tokens are picked before the last product, where only plain arithmetic follows that."""
         name, is_constant = LOGITS, self.decoder.analysis.is_constant
         while (node := self.decoder.maker(name)) and node.op in (*_PRODUCTS, *_ELEMENTWISE):
@@ -184,4 +184,4 @@ class _Rewriter:
                 break
         self.known[name] = self.step.picked(self.shaped(name, 1)).astype(self.probe.tensors[name].dtype)
         y, (batch, picks) = self.tensor(LOGITS), self.step.wanted.shape
-        return y.astype(FLOAT32).reshape(batch, picks, self.probe.tensors[LOGITS].shape[2])
+        return y.astype(FLOAT32).reshape(batch, picks, vocabulary)

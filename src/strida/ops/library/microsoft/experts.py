@@ -158,4 +158,4 @@ def _activated(parts: list[Tensor], given: Mapping[str, Any]) -> Tensor:
         gate = apply("min", swish(parts[0], alpha=alpha), limit)
     else:
         gate = swish(apply("min", parts[0], limit), alpha=alpha)
-    return gate * (build.clip(parts[1], -limit, limit) + given.get("activation_beta", 0.0))
+    return gate * (build.clip(parts[1], -limit, limit) + float(given.get("activation_beta", 0)))
