@@ -68,6 +68,25 @@ def test_nested_local_functions_with_attributes():
     assert_same(check(model.SerializeToString(), {"x": X})(X), np.where(X < 0, X * 0.75, X))
 
 
+def test_local_functions_keep_their_own_opsets():
+    """Softmax flattens the later axes before opset 13, and the axes of ReduceMax are an attribute before 18."""
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21, "mine": 1]>
+        g (float[2, 4, 4] x) => (float[2, 4] y) { a = Softmax<axis = 1>(x) y = mine.Outer(a) }
+
+        <domain: "mine", opset_import: ["": 11]>
+        Inner (x) => (y) { y = Softmax<axis = 1>(x) }
+
+        <domain: "mine", opset_import: ["": 16, "mine": 1]>
+        Outer (x) => (y) { negative = Neg(x) a = mine.Inner(negative) y = ReduceMax<axes = [2], keepdims = 0>(a) }
+    """)
+    x = X.reshape(2, 4, 4)
+    powers = np.exp(-np.exp(x) / np.exp(x).sum(1, keepdims=True))
+    want, loaded = (powers / powers.sum((1, 2), keepdims=True)).max(2), strida.load(model)
+    assert_same(loaded(x), want)
+    assert_same(check(loaded.to_bytes(), {"x": x})(x), want)
+
+
 def test_a_local_function_falls_back_on_its_default_attribute():
     model = onnx.parser.parse_model("""
         <ir_version: 10, opset_import: ["": 21, "mine": 1]>

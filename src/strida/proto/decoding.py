@@ -41,13 +41,14 @@ _LIST_FIELDS = {
 # Where values lie when they are not raw bytes. The other types are packed in ways that the onnx package undoes.
 _VALUE_FIELDS = {"float32": "float_data", "float64": "double_data", "int64": "int64_data"}
 _VALUE_FIELDS |= dict.fromkeys(["int32", "int16", "uint16", "int8", "uint8", "bool"], "int32_data")
+ALIAS_MARK = " at opset "  # what follows it in a domain's name only tells two of its opsets apart
 
 
 def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
-    return {_domain(entry.domain): entry.version for entry in owner.opset_import}
+    return {domain_of(entry.domain): entry.version for entry in owner.opset_import}
 
 
-def _domain(name: str) -> str:
+def domain_of(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
@@ -85,10 +86,10 @@ class Decoder:
         return Graph(inputs, outputs, nodes, initializers, proto.name)
 
     def node(self, proto: onnx.NodeProto) -> Node:
-        domain = _domain(proto.domain)
+        domain = domain_of(proto.domain)
         attributes = {attribute.name: self.attribute(attribute) for attribute in proto.attribute}
         _check_text(proto.op_type, domain, proto.name, *proto.input, *proto.output, *attributes)
-        opset = self.opsets.get(domain, 1)
+        opset, domain = self.opsets.get(domain, 1), domain.partition(ALIAS_MARK)[0]
         return Node(proto.op_type, list(proto.input), list(proto.output), attributes, proto.name, domain, opset)
 
     def attribute(self, proto: AttributeProto) -> Any:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
 
 import onnx
-from onnx import checker, inliner
+from onnx import checker, helper, inliner
 
 from strida.errors import LimitError, ModelError, UnsupportedError
 from strida.limits import MAX_NODES
+from strida.proto.decoding import ALIAS_MARK, domain_of, opsets_of
 
 _MOST_BYTES = 2**31  # of one protobuf message
 
@@ -21,8 +22,9 @@ def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     if _expanded_total(model, lambda node: 1) > MAX_NODES or _expanded_total(model, _tensor_bytes) > _MOST_BYTES:
         raise LimitError(f"the model's local functions expand to more than {MAX_NODES:,} nodes or 2 GB")
     _spell_out_defaults(model)
+    _keep_opsets(model)
     try:
-        return inliner.inline_local_functions(model, convert_version=True)
+        return inliner.inline_local_functions(model)
     except (RuntimeError, checker.ValidationError) as error:
         raise ModelError(f"the model has invalid local functions: {error}") from error
 
@@ -63,6 +65,25 @@ def _expanded_total(model: onnx.ModelProto, measure: Callable[[onnx.NodeProto], 
         _, name, _ = error.args[1][0]
         raise ModelError(f'the local function "{name}" calls itself') from error
     return total(_all_nodes(model.graph.node))
+
+
+def _keep_opsets(model: onnx.ModelProto) -> None:
+    """A function may have other opsets than the model. ONNX's inliner can convert it only if it knows all the types.
+
+    Each node of the model graph has its own opset, so such a node gets an alias of its domain, which is imported too.
+    """
+    functions, imported = _functions(model), opsets_of(model)
+    for function in model.functions:
+        own = opsets_of(function)
+        for node in _all_nodes(function.node):
+            domain = domain_of(node.domain)
+            differs = domain in own and imported.setdefault(domain, own[domain]) != own[domain]
+            if differs and _callee(node) not in functions:
+                node.domain = f"{domain}{ALIAS_MARK}{own[domain]}"
+                imported[node.domain] = own[domain]
+        del function.opset_import[:]
+    del model.opset_import[:]
+    model.opset_import.extend(helper.make_opsetid(*pair) for pair in imported.items())
 
 
 def _spell_out_defaults(model: onnx.ModelProto) -> None:

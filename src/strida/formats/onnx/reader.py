@@ -38,7 +38,7 @@ def read(file: ModelFile) -> Graph:
         raise ModelError(f"{file.name} is not a whole ONNX model; it may be truncated or damaged") from error
     if not model.HasField("graph") or not model.opset_import:
         raise ModelError(f"{file.name} is not a whole ONNX model: it lacks a graph or an opset")
-    if not all(0 <= entry.version < 2**31 for entry in model.opset_import):
+    if not all(0 <= entry.version < 2**31 for owner in (model, *model.functions) for entry in owner.opset_import):
         raise ModelError(f"{file.name} is damaged: it names an opset that cannot exist")
     if model.functions:
         from strida.formats.onnx.functions import inlined
