@@ -66,3 +66,10 @@ def label_encoder(x, version, **attributes):
 )
 def test_label_encoder(x, version, attributes):
     check(*label_encoder(x, version, **attributes))
+
+
+def test_each_call_moves_its_own_strings():
+    """The positions of the last call are reused only if its shapes and indices were the same."""
+    model, _ = single("Gather", TEXT, np.array([2, 0]), axis=1, open_sizes=True)
+    calls = [(TEXT, [2, 0]), (TEXT[::-1], [2, 0]), (TEXT, [1, -1]), (TEXT.T, [1, -1]), (TEXT[:0], [1])]
+    check(model, *({"in0": x.copy(), "in1": np.array(picks)} for x, picks in calls))

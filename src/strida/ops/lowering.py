@@ -10,7 +10,7 @@ import numpy as np
 
 from strida.errors import ModelError, UnsupportedError
 from strida.ir import flow, guards
-from strida.ir.dtypes import FLOAT32, STRING, ValueMap
+from strida.ir.dtypes import FLOAT32, STRING, Array, ValueMap
 from strida.ir.graph import Graph, Node, TensorInfo
 from strida.ir.guards import NeedsValue, static
 from strida.ir.sizes import varies_in_run
@@ -18,8 +18,12 @@ from strida.ir.tensor import Tensor, constant, placed
 from strida.ops import functions
 from strida.ops.blame import blaming
 from strida.ops.context import Context, NeedsHost, current
+from strida.ops.memo import kept_for
 from strida.ops.registry import host_step_of, lowering_of
 from strida.reference import Evaluator, value_of
+
+# Operators whose results hold only elements of their first input.
+_MOVES = {"ArrayFeatureExtractor", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze"}
 
 
 class GraphAnalysis:
@@ -180,6 +184,19 @@ def run_on_host(node: Node, arrays: Sequence[Any]) -> list[Any]:
             return step(node, arrays)
     if any(name and not isinstance(x, np.ndarray) for name, x in zip(node.inputs, arrays, strict=True)):
         raise ModelError(f"{node.label}: needs tensors, but got a sequence or an empty optional")
+    if node.op in _MOVES and arrays and getattr(arrays[0], "dtype", None) == STRING:
+        return _moved(node, *arrays)
+    return _evaluated(node, arrays)
+
+
+def _moved(node: Node, strings: Array, *others: Array | None) -> list[Array]:
+    """Lowering takes far longer than moving a few strings. So it moves their positions, which later calls reuse."""
+    key = strings.shape, [None if x is None else (x.dtype, x.shape, x.tobytes()) for x in others]
+    moved = kept_for(node, lambda: _evaluated(node, [np.arange(strings.size).reshape(strings.shape), *others]), key)
+    return [strings.take(positions.ravel()).reshape(positions.shape) for positions in moved]
+
+
+def _evaluated(node: Node, arrays: Sequence[Array | None]) -> list[Array]:
     with without_inputs() as measures:
         results = lower_node(node, [None if x is None else constant(x) for x in arrays], _no_subgraphs)
         return [np.array(x) for x in Evaluator({}, {}).run([*measures, *results])[len(measures) :]]

@@ -9,6 +9,8 @@ import numpy as np
 
 from strida.errors import ModelError, UnsupportedError
 from strida.ir.dtypes import BOOL, FLOAT32, INT64, STRING, Array
+from strida.ir.graph import Node
+from strida.ops.memo import kept_for
 from strida.ops.registry import host_operator
 
 _CASE_CHANGES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
@@ -69,23 +71,28 @@ def tf_idf(
     pool_int64s: Sequence[int] = (),
     pool_strings: Sequence[str] = (),
     weights: Sequence[float] = (),
+    node: Node,
 ) -> Array:
     if x.ndim not in (1, 2) or mode not in ("TF", "IDF", "TFIDF"):
         raise ModelError(f'needs one or two axes and the mode TF, IDF or TFIDF, not {list(x.shape)} and "{mode}"')
-    pool = tuple(pool_strings or pool_int64s)
-    sections = enumerate(zip(ngram_counts, [*ngram_counts[1:], len(pool)], strict=True), 1)
-    grams = [pool[at : at + length] for length, (start, end) in sections for at in range(start, end, length)]
-    columns = dict(zip(grams, ngram_indexes, strict=True))
+
+    def indexed() -> tuple[dict[tuple[object, ...], int], Array]:
+        pool = tuple(pool_strings or pool_int64s)
+        sections = enumerate(zip(ngram_counts, [*ngram_counts[1:], len(pool)], strict=True), 1)
+        grams = [pool[at : at + length] for length, (start, end) in sections for at in range(start, end, length)]
+        factors = np.ones(max(ngram_indexes) + 1, FLOAT32)
+        if mode != "TF" and weights:
+            factors[np.array(ngram_indexes)] = weights
+        return dict(zip(grams, ngram_indexes, strict=True)), factors
+
+    columns, factors = kept_for(node, indexed)
     rows = np.atleast_2d(x).tolist()
-    counts = np.zeros((len(rows), max(ngram_indexes) + 1), FLOAT32)
+    counts = np.zeros((len(rows), len(factors)), FLOAT32)
     for row, found in zip(rows, counts, strict=True):
         for length in range(min_gram_length, min(max_gram_length, len(row)) + 1):
             for step in range(1, 2 if length == 1 else min(max_skip_count + 2, len(row))):
                 for gram in zip(*(row[item * step :] for item in range(length)), strict=False):
-                    if gram in columns:
-                        found[columns[gram]] += 1
-    if mode == "IDF":
-        counts = np.minimum(counts, 1)
-    if mode != "TF" and weights:
-        counts[:, ngram_indexes] *= np.array(weights, FLOAT32)
+                    if (column := columns.get(gram)) is not None:
+                        found[column] = 1 if mode == "IDF" else found[column] + 1
+    counts *= factors
     return counts.reshape((*x.shape[:-1], counts.shape[1]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from strida.ir.graph import ML, Node
 from strida.ir.tensor import Tensor, constant
 from strida.ops.context import NeedsHost
 from strida.ops.library.classical.keys import key_type, keys_of
+from strida.ops.memo import kept_for
 from strida.ops.registry import host_operator, operator
 from strida.reference import value_of
 
@@ -23,7 +23,6 @@ _TABLES = [
     *(name for kind in _KINDS for name in (f"keys_{kind}s", f"values_{kind}s", f"default_{kind}")),
     *("keys_tensor", "values_tensor", "default_tensor", "classes_strings", "cats_strings", "cats_int64s"),
 ]
-_indexed: dict[int, tuple[dict[Any, int], Array]] = {}  # by the identity of the node
 
 
 @operator("LabelEncoder", domain=ML, ignored=_TABLES)
@@ -52,11 +51,11 @@ def _search(keys: Tensor, x: Tensor) -> Tensor:
 
 @host_operator("LabelEncoder", "CategoryMapper", domain=ML, ignored=_TABLES)
 def encode_on_host(x: Array, *, node: Node) -> Array:
-    if id(node) not in _indexed:  # a vocabulary takes far longer to index than a sentence to look up
+    def indexed() -> tuple[dict[Any, int], Array]:
         keys, values = _table(node.attributes, x.dtype)
-        _indexed[id(node)] = {_comparable(key): row for row, key in enumerate(keys.tolist())}, values
-        weakref.finalize(node, _indexed.pop, id(node), None)
-    rows, values = _indexed[id(node)]
+        return {_comparable(key): row for row, key in enumerate(keys.tolist())}, values
+
+    rows, values = kept_for(node, indexed, x.dtype)
     found = np.array([rows.get(_comparable(key), -1) for key in x.ravel().tolist()], INT64)
     return values.take(found).reshape(x.shape)
 
@@ -98,8 +97,8 @@ def one_hot(x: Tensor, *, cats_int64s: Sequence[int] = (), cats_strings: Sequenc
 
 
 @host_operator("OneHotEncoder", domain=ML, ignored=["cats_int64s"])
-def one_hot_on_host(x: Array, *, cats_strings: Sequence[str], zeros: int = 1) -> Array:
-    columns = {category: column for column, category in enumerate(cats_strings)}
+def one_hot_on_host(x: Array, *, cats_strings: Sequence[str], zeros: int = 1, node: Node) -> Array:
+    columns = kept_for(node, lambda: {category: column for column, category in enumerate(cats_strings)})
     found = np.array([columns.get(text, -1) for text in x.flat], INT64).reshape(x.shape)
     if not zeros and (found < 0).any():
         raise InputError(f"there is no category {x[found < 0][0]!r}")
