@@ -1,11 +1,15 @@
 """Models that scikit-learn, XGBoost and LightGBM train, as their exporters write them."""
 
+import subprocess
+
 import numpy as np
 import pytest
 
 import strida
+from strida import tools
+from strida.cli import main
 from tests.support import DEVICES, assert_same, onnxruntime_answers, random
-from tests.tools.export_support import Program
+from tests.tools.export_support import Program, link
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -54,7 +58,7 @@ def test_boosting_with_missing_values_and_categories(library, target):
 
 
 def pipelines():
-    from sklearn import ensemble, impute, linear_model, preprocessing, svm
+    from sklearn import ensemble, impute, linear_model, naive_bayes, preprocessing, svm
     from sklearn.feature_extraction import text
     from sklearn.pipeline import make_pipeline
 
@@ -66,11 +70,13 @@ def pipelines():
         "histogram": (ensemble.HistGradientBoostingClassifier(max_iter=5), HOLES, CLASSES % 2),
         "isolation": (ensemble.IsolationForest(n_estimators=2, random_state=0), X, None),
         "svm": (make_pipeline(preprocessing.StandardScaler(), svm.SVC(probability=True, random_state=0)), X, NAMES),
+        "bayes": (naive_bayes.GaussianNB(), X, NAMES),
+        "neighbours": (impute.KNNImputer(n_neighbors=2), HOLES[:30, :2], None),
         "text": (tagger, words, CLASSES),
     }
 
 
-@pytest.mark.parametrize("name", ["forest", "histogram", "isolation", "svm", "text"])
+@pytest.mark.parametrize("name", ["forest", "histogram", "isolation", "svm", "bayes", "neighbours", "text"])
 def test_scikit_learn(name):
     skl2onnx = pytest.importorskip("skl2onnx")
     pipeline, x, target = pipelines()[name]
@@ -79,12 +85,60 @@ def test_scikit_learn(name):
     agrees(skl2onnx.to_onnx(pipeline.fit(x, target), x[:1], initial_types=types, target_opset=opsets), {"X": x})
 
 
-@pytest.mark.parametrize("name", ["forest", "svm"])
+def test_decision_paths_and_leaves():
+    skl2onnx, tree = pytest.importorskip("skl2onnx"), pytest.importorskip("sklearn.tree")
+    trained = tree.DecisionTreeClassifier(max_depth=3).fit(X, NAMES)
+    options = {"decision_path": True, "decision_leaf": True, "zipmap": False}
+    model = agrees(skl2onnx.to_onnx(trained, X[:1], options=options), {"X": X})
+    np.testing.assert_array_equal(model.run({"X": X})["decision_leaf"].ravel(), trained.apply(X))
+
+
+def with_default_options(name):
+    """The model's file, its input, and onnxruntime's labels and maps."""
+    pipeline, x, target = pipelines()[name]
+    data = pytest.importorskip("skl2onnx").to_onnx(pipeline.fit(x, target), x[:1]).SerializeToString()
+    return data, x[:20], *onnxruntime_answers(data, {"X": x[:20]})
+
+
+@pytest.mark.parametrize("name", ["forest", "bayes"])
+def test_classes_are_named_after_the_one_plan(name):
+    data, x, *_ = with_default_options(name)
+    model = strida.load(data)
+    kinds = [step.kind for step in tools.profile(model, {"X": x}, runs=1).steps]
+    assert kinds.count("host") == 2 and kinds[-2:] == ["host", "host"]
+    assert_same(strida.load(data, outputs=["label"])(x), model(x)[0])
+
+
+@pytest.mark.parametrize("name", ["forest", "svm", "bayes"])
 def test_export_to_c(name, tmp_path):
-    skl2onnx = pytest.importorskip("skl2onnx")
-    pipeline, x, _ = pipelines()[name]
-    proto = skl2onnx.to_onnx(pipeline.fit(x, CLASSES + 1), x[:1], options={"zipmap": False})
-    data, feeds = proto.SerializeToString(), {"X": x[:20]}
-    outputs = Program(strida.load(data), tmp_path).run(feeds)
-    for got, want in zip(outputs.values(), onnxruntime_answers(data, feeds), strict=True):
-        assert_same(got, want)
+    data, x, labels, maps = with_default_options(name)
+    numbers, chances = Program(strida.load(data), tmp_path).run({"X": x}).values()
+    (tmp_path / "main.c").write_text("""
+        #include <stdio.h>
+        #include "model.h"
+        int main(void) {
+            for (const model_info *y = model_outputs; y->name; y++)
+                for (const char *const *name = y->classes; *name; name++) puts(*name);
+            return model_inputs->classes != NULL;
+        }
+    """)
+    printed = subprocess.check_output(link(tmp_path, "native", "main.c"), cwd=tmp_path, text=True)
+    of_labels, of_columns = np.array(printed.split(), object).reshape(2, -1)
+    assert_same(of_labels[numbers], labels)
+    assert_same(chances, np.float32([[row[key] for key in of_columns] for row in maps]))
+
+
+def test_the_tools_take_maps(tmp_path, monkeypatch):
+    data, x, labels, maps = with_default_options("forest")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "forest.onnx").write_bytes(data)
+    np.save("x.npy", x)
+    with pytest.raises(SystemExit, match="0"):
+        main(["run", "forest.onnx", "x.npy", "-o", "y.npz"])
+    with np.load("y.npz") as saved:
+        assert saved["output_label"].tolist() == labels.tolist()
+        np.testing.assert_allclose(saved["output_probability.mid"], [row["mid"] for row in maps], atol=1e-6)
+    assert tools.compare(data, {"X": x}).first is None
+    other, *_ = with_default_options("bayes")
+    _, gap = tools.compare(data, {"X": X[:20]}, other=other).outputs
+    assert 0.01 < gap.error < np.inf

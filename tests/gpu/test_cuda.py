@@ -14,6 +14,7 @@ from strida.devices.gpu import Loaded
 from strida.ir.dtypes import named
 from strida.runtime.devices import open_gpu
 from tests.gpu.support import H100, calls_for
+from tests.ops.test_classical import indexed_tree
 from tests.properties.graphs import FAMILIES, draw
 from tests.support import assert_same, parse, random
 
@@ -58,6 +59,10 @@ def test_every_template_compiles(capability, half):
         "sort",
         "update",
     } <= kinds
+
+
+def test_trees_compile():
+    assert "forest" in compiled_kinds(*indexed_tree(), 90, None)
 
 
 @pytest.mark.parametrize("seed", range(6))

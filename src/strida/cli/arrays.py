@@ -127,14 +127,29 @@ def _load(path: Path) -> dict[str, Array] | None:
 
 
 def flattened(outputs: Mapping[str, Any]) -> dict[str, Array]:
-    """With the items of a sequence as NAME.0, NAME.1 and so on, and without empty optionals."""
+    """With the items of a sequence as NAME.0, NAME.1 and so on, a map's as NAME.KEY, and no empty optionals.
+
+    Maps with the same keys, such as a classifier gives for its rows, make a column for each key.
+    """
     arrays: dict[str, Array] = {}
     for name, value in outputs.items():
-        if isinstance(value, list):
-            arrays |= {f"{name}.{position}": item for position, item in enumerate(value)}
+        if isinstance(value, dict):
+            arrays |= {f"{name}.{key}": _column([item]).reshape(()) for key, item in value.items()}
+        elif isinstance(value, list) and value and all(_has_keys_of(row, value[0]) for row in value):
+            arrays |= {f"{name}.{key}": _column([row[key] for row in value]) for key in value[0]}
+        elif isinstance(value, list):
+            arrays |= flattened({f"{name}.{position}": item for position, item in enumerate(value)})
         elif value is not None:
             arrays[name] = value
     return arrays
+
+
+def _has_keys_of(row: Any, first: Any) -> bool:
+    return isinstance(row, dict) and row.keys() == first.keys()
+
+
+def _column(values: list[Any]) -> Array:
+    return np.array(values, STRING if isinstance(values[0], str) else None)
 
 
 def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

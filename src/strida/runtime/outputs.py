@@ -64,7 +64,8 @@ def owned(names: Sequence[str], results: Sequence[Any], taken: set[int], destina
                 raise InputError(f"out names {name!r}, which is not a tensor")
             result = fill(name, destination, result)
         elif isinstance(result, list):
-            result = [dict(item) if isinstance(item, dict) else np.array(item) for item in result]
+            if not result or type(result[0]) is not dict or id(result) in taken:  # ZipMap's are new in each run
+                result = [dict(item) if isinstance(item, dict) else np.array(item) for item in result]
         elif isinstance(result, dict):
             result = dict(result)
         elif result is not None:

@@ -227,6 +227,9 @@ def _search(probe: _Probe, wrong: Sequence[Difference], model: Model) -> Diverge
 
 
 def _error(got: Any, want: Any) -> float:
+    if isinstance(got, dict) and isinstance(want, dict) and got.keys() == want.keys():
+        got, want = (np.array([side[key] for key in want]) for side in (got, want))
+        return _error(*(side.astype(STRING) if side.dtype.kind == "U" else side for side in (got, want)))
     if isinstance(got, list) and isinstance(want, list) and len(got) == len(want):
         return max(map(_error, got, want), default=0.0)
     if not (isinstance(got, np.ndarray) and isinstance(want, np.ndarray)):

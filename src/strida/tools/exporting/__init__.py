@@ -15,6 +15,7 @@ from strida.errors import InputError
 from strida.runtime.backend import NativeBackend
 from strida.runtime.model import Model, session_of
 from strida.tools.exporting import glue, sources
+from strida.tools.exporting.classes import with_numbered_classes
 from strida.tools.exporting.examples import example_calls
 from strida.tools.exporting.package import Package
 from strida.tools.exporting.targets import choose_target
@@ -57,10 +58,11 @@ def export(
     if isinstance(backend := session_of(model).compiled.backend, NativeBackend) and not backend.gpus:
         features = processor.features - {"amx-bf16"}  # a program would first have to ask the system for it
         processor = replace(processor, features=features, allows_bfloat16=backend.cpu.target.allows_bfloat16)
+    model, classes = with_numbered_classes(model)
     package = Package(model, example_calls(model, sizes, examples), processor, int(capacity))
     contents: dict[str, Sequence[bytes | memoryview]] = {
         f"{name}.o": [glue.object_file(package, name)],
-        f"{name}.h": [sources.header(package, name, cpu).encode()],
+        f"{name}.h": [sources.header(package, name, cpu, classes).encode()],
         f"{name}.weights": package.weights.pieces,
         f"{name}_example.c": [sources.example(package, name).encode()],
     }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from string import Template
 
@@ -20,19 +20,24 @@ _MESSAGES = {
     Status.ERROR_WEIGHTS: "the weights come from another export",
     Status.ERROR_THREADS: "the threads could not be started",
 }
+_LAST_INFO = "{NULL, NULL, 0, 0, {0}, 0, 0, NULL}"
 
 
-def header(package: Package, name: str, cpu: str) -> str:
+def header(package: Package, name: str, cpu: str, classes: Mapping[str, Sequence[str]]) -> str:
     inputs = []
     for info in package.inputs:
         array = package.example[info.name]
         inputs.append(_info(info, array.dtype, info.shape or ["open"] * array.ndim))
-    outputs = []
+    outputs, lists = [], ""
     for number, info in enumerate(package.outputs):
         tensors = [plan.outputs[number] for plan in package.plans]
         axes = zip(*(x.shape for x in tensors), strict=False)
         shape = [sizes[0] if len(set(sizes)) == 1 else "open" for sizes in axes]
-        outputs.append(_info(info, tensors[0].dtype, shape))
+        listed = f"{name}_classes_{number}" if info.name in classes else "NULL"
+        outputs.append(_info(info, tensors[0].dtype, shape, listed))
+        if info.name in classes:
+            names = _rows([*(f'"{_escaped(text)}"' for text in classes[info.name]), "NULL"])
+            lists += f"static const char *const {listed}[] = {{\n{names}\n}};\n\n"
     messages = [*_MESSAGES.values(), *(f"{node}: an index is out of range" for node in package.failures)]
     return _fill(
         "header.h.in",
@@ -48,8 +53,9 @@ def header(package: Package, name: str, cpu: str) -> str:
         max_threads=threads.MAX_THREADS,
         pool_bytes=f"{threads.FIXED_BYTES} + {threads.BYTES_PER_THREAD} * (size_t)(threads)",
         statuses=_rows(f"{name.upper()}_{status.name} = {status.value}" for status in Status),
-        inputs=_rows([*inputs, "{NULL, NULL, 0, 0, {0}, 0, 0}"]),
-        outputs=_rows([*outputs, "{NULL, NULL, 0, 0, {0}, 0, 0}"]),
+        classes=lists,
+        inputs=_rows([*inputs, _LAST_INFO]),
+        outputs=_rows([*outputs, _LAST_INFO]),
         stack_kib=max(plan.stack_bytes for plan in package.plans) // 1024 + 1,
         capacity=package.capacity,
         messages=_rows((f'"{_escaped(message)}"' for message in messages), depth=2),
@@ -66,10 +72,10 @@ def _fill(template: str, name: str, **fields: object) -> str:
     return Template(text).substitute(fields, name=name, NAME=name.upper())
 
 
-def _info(info: TensorInfo, dtype: DType, shape: Sequence[Size | str]) -> str:
+def _info(info: TensorInfo, dtype: DType, shape: Sequence[Size | str], classes: str = "NULL") -> str:
     sizes = ", ".join(str(size if isinstance(size, int) else -1) for size in shape) or "0"
-    quantization = f"{float(info.scale or 0)!r}, {info.zero_point or 0}"
-    return f'{{"{_escaped(info.name)}", "{dtype}", {dtype.itemsize}, {len(shape)}, {{{sizes}}}, {quantization}}}'
+    meaning = f"{float(info.scale or 0)!r}, {info.zero_point or 0}, {classes}"
+    return f'{{"{_escaped(info.name)}", "{dtype}", {dtype.itemsize}, {len(shape)}, {{{sizes}}}, {meaning}}}'
 
 
 def _rows(rows: Iterable[str], depth: int = 1) -> str:

@@ -47,7 +47,11 @@ def ensemble(x: Tensor, *, n_targets: int, aggregate_function: int = 1, post_tra
 def regress(
     x: Tensor, *, n_targets: int, aggregate_function: str = "SUM", post_transform: str = "NONE", node: Node
 ) -> Tensor:
-    scores = _aggregated(x, _listed_trees(node.attributes, "target"), n_targets, aggregate_function)
+    trees = _listed_trees(node.attributes, "target")
+    if n_targets == 1:  # only a leaf's first weight counts; skl2onnx repeats it when it exports decision paths
+        leaves, first = np.unique(trees.leaves, return_index=True)
+        trees = trees._replace(leaves=leaves, targets=trees.targets[first], weights=trees.weights[first])
+    scores = _aggregated(x, trees, n_targets, aggregate_function)
     scores = _with_base(scores, _array(node.attributes, "base_values", FLOAT64))
     return s.transformed(scores, post_transform).cast(FLOAT32)
 
