@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -62,3 +63,13 @@ def unlock(file: IO[bytes]) -> None:
     import fcntl
 
     fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def private_file_mappings() -> list[range]:
+    """The addresses of mapped files that writes do not reach. Only Linux tells."""
+    try:
+        lines = Path("/proc/self/maps").read_text(errors="replace")
+    except OSError:
+        return []
+    found = re.findall(r"^(\w+)-(\w+) ...p \S+ \S+ [1-9]", lines, re.MULTILINE)  # the last field is the inode
+    return [range(int(start, 16), int(end, 16)) for start, end in found]

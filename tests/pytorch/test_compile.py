@@ -3,6 +3,7 @@
 import copy
 import gc
 import pkgutil
+import sys
 import tomllib
 import weakref
 from pathlib import Path
@@ -79,15 +80,32 @@ def test_changed_weights_are_never_stale(compiled, device):
 @torch.no_grad()
 def test_weights_that_numpy_holds_are_compared_unless_frozen(compiled, runs):
     x, layer, array = torch.ones(1, 4), nn.Linear(4, 3), np.ones((3, 4), np.float32)
-    layer.weight = nn.Parameter(torch.from_numpy(array))
+    layer.weight, bias = nn.Parameter(torch.from_numpy(array)), layer.bias.numpy()
     fast, frozen = compiled(layer), compiled(layer, options={"frozen": True})
     for each in (fast, frozen, fast):
         assert_close(each(x), layer(x))
     assert runs[0][0] is runs[2][0]
-    array[0, 0] = 5
+    array[0, 0], bias[1] = 5, 7
+    assert layer.weight[0, 0] == 5 and layer.bias[1] == 7
     assert_close(fast(x), layer(x))
     frozen(x)
     assert runs[-1][0] is runs[1][0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists its mappings")
+def test_weights_of_a_mapped_checkpoint_are_watched_without_being_read(compiled, tmp_path, monkeypatch):
+    layer, x = nn.Linear(4, 3), torch.ones(1, 4)
+    torch.save({"weight": torch.randn(5, 4).T[1:, 1:]}, tmp_path / "weights.pt")
+    layer.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), strict=False, assign=True)
+    layer.bias.detach().numpy().sum()
+    monkeypatch.setattr("strida.torch_backend.weights.Weight.is_as_copied", None)
+    fast, before = compiled(layer), layer(x).detach()
+    with torch.inference_mode():
+        for _ in range(2):
+            assert_close(fast(x), before)
+        layer.weight.data += 1
+        assert_close(fast(x), before + 4)
+    layer(x).sum().backward()  # they are still ordinary parameters
 
 
 def test_a_module_that_is_gone_frees_its_model(compiled, runs):

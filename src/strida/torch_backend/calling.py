@@ -14,6 +14,7 @@ from strida.errors import UnsupportedError
 from strida.formats.torch.fx import array_of
 from strida.ir.graph import Graph
 from strida.torch_backend.signature import Alias, Port, Signature, inverse
+from strida.torch_backend.watching import make_watchable
 from strida.torch_backend.weights import Binding
 
 
@@ -44,6 +45,8 @@ class CompiledGraph:
         """It is dropped with the first of its weights, so it neither keeps a module alive nor meets a reused id."""
         weights, bindings = [args[position] for position in self.signature.weights], self.bindings
         if (found := bindings.get(key := tuple(map(id, weights)))) is None:
+            if not self.frozen:
+                make_watchable(weights)
             ports = {position: self.signature.inputs[position] for position in self.signature.weights}
             references = [weakref.ref(x, lambda _: bindings.pop(key, None)) for x in weights]
             found = bindings[key] = Binding(self.graph, ports, self.options, self.frozen), references

@@ -12,6 +12,8 @@ from collections.abc import Sequence
 
 import torch
 
+from strida.system import private_file_mappings
+
 is_marked = torch._C._is_cow_tensor
 
 
@@ -32,9 +34,7 @@ class Watcher:
         if not storage.resizable() or (storage.is_shared() and not tensor.is_cuda):
             return None
         if not is_marked(tensor) or storage not in self._marked_in:
-            try:
-                torch._lazy_clone(tensor.detach())
-            except RuntimeError:  # the memory is not from one of PyTorch's plain allocators
+            if not _mark(tensor):
                 return None
             self.epoch += 1
             self._marked_in[storage] = self.epoch
@@ -42,6 +42,29 @@ class Watcher:
 
 
 WATCHER = Watcher()
+
+
+def _mark(tensor: torch.Tensor) -> bool:
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:  # the memory is not from one of PyTorch's plain allocators
+        return False
+    return True
+
+
+def make_watchable(tensors: Sequence[torch.Tensor]) -> None:
+    """Moves weights to plain memory, if they lie in a checkpoint's mapping or were once lent to NumPy.
+
+    That is how `from_pretrained` leaves them. Only a storage that no other tensor holds is given up.
+    """
+    foreign = [x for x in tensors if x.is_cpu and not x.untyped_storage().resizable() and not x.is_shared()]
+    mappings = private_file_mappings() if foreign else []
+    for x in foreign:
+        is_alone = torch._C._storage_Use_Count(x.untyped_storage()._cdata) == 2  # Python's object for it counts too
+        if is_alone and (any(torch._C._data_address(x) in mapping for mapping in mappings) or _mark(x)):
+            with torch.inference_mode(x.is_inference()):
+                storage = x.untyped_storage().clone()
+                x.data = x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
 
 
 def addresses(tensors: Sequence[torch.Tensor]) -> list[int]:

@@ -106,7 +106,7 @@ class Binding:
     def _compiled(self) -> Model:
         if (size := sum(self.weights[n].array.nbytes for n in self.compared)) > _WORTH_A_WARNING:
             warnings.warn(
-                f"{size >> 20} MB of weights lie in memory that PyTorch shares with a file or with NumPy, so each call "
+                f"{size >> 20} MB of weights lie in memory that PyTorch shares with NumPy or a file, so each call "
                 'reads them to see if they have changed. If they never do, compile with options={"frozen": True}',
                 stacklevel=1,
             )
