@@ -44,6 +44,18 @@ def test_a_sentencepiece_vocabulary_merges_by_score_and_falls_back_on_bytes():
     assert marked.encode("<|im_start|>\nthe", framed=False) == [3, *by_scores("the", metadata)]
 
 
+def test_a_byte_level_vocabulary_gives_the_ids_of_the_tokenizer_that_it_was_made_from(tmp_path):
+    """The original splits words by the library's own rule, as GPT-2's tokenizer.json has it do."""
+    metadata = byte_level()
+    ids = {piece: token for token, piece in enumerate(metadata["tokenizer.ggml.tokens"])}
+    words = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    model = {"type": "BPE", "vocab": ids, "merges": metadata["tokenizer.ggml.merges"]}
+    description = {"version": "1.0", "added_tokens": [], "pre_tokenizer": words, "decoder": words, "model": model}
+    original, built = write_files(tmp_path, tokenizer=description).tokenizer, Assets.from_gguf(metadata).tokenizer
+    for text in texts(300):
+        assert built.encode(text, framed=True) == original.encode(text, framed=True)
+
+
 @pytest.mark.parametrize(
     ("pre", "words"),
     [

@@ -14,7 +14,7 @@ from strida.formats.weights import gguf as gguf_reader
 from strida.formats.weights import safetensors
 from strida.llm.checkpoint import open_checkpoint
 from strida.ops.library.gguf import values_in
-from tests.llm.checkpoint_support import MODELS, finish
+from tests.llm.checkpoint_support import MODELS, finish, logits
 
 Type = gguf.GGMLQuantizationType
 CODEBOOKS = [kind for kind in Type if kind.name.startswith(("IQ1", "IQ2", "IQ3"))]
@@ -80,3 +80,32 @@ def test_damage_is_a_clear_error_or_harmless(tmp_path, file):
         except (ModelError, UnsupportedError):
             refused += 1
     assert refused > 100
+
+
+def test_a_model_that_mixes_types_is_the_one_that_the_gguf_package_unpacks(tmp_path):
+    names = iter(["Q6_K", "Q4_K", "Q4_K", "Q5_K", "IQ4_XS", "Q8_0", "Q4_0", "IQ4_NL", "Q2_K"])
+    rng, packed = np.random.default_rng(0), {}
+    layer = {"attn_q": 32, "attn_k": 16, "attn_v": 16, "ffn_gate": 256, "ffn_up": 256, "ffn_down": 256}
+    shapes = {"token_embd": (24, 256)} | {f"blk.0.{name}": (rows, 256) for name, rows in layer.items()}
+    for name, (rows, width) in (shapes | {"blk.0.attn_output": (256, 32), "output": (24, 256)}).items():
+        count, size = gguf.GGML_QUANT_SIZES[kind := Type[next(names)]]
+        blocks = rng.integers(0, 256, (rows, width // count * size), np.uint8)
+        blocks[:, 1::2] %= 16 if count == 256 else 32  # which keeps each float16 scale small
+        packed[name] = blocks, kind
+    for name in "output_norm", "blk.0.attn_norm", "blk.0.ffn_norm":
+        kind = Type.BF16 if name == "output_norm" else Type.F16
+        packed[name] = gguf.quantize(rng.uniform(0.5, 1.5, 256).astype("f4"), kind).view(np.uint8), kind
+    unpacked = {name: (gguf.dequantize(*each), None) for name, each in packed.items()}
+    settings = {"block_count": 1, "context_length": 64, "embedding_length": 256, "feed_forward_length": 256}
+    settings |= {"attention.head_count": 4, "attention.head_count_kv": 2, "attention.key_length": 8}
+    results = []
+    for file, tensors in {"packed.gguf": packed, "floats.gguf": unpacked}.items():
+        writer = gguf.GGUFWriter(tmp_path / file, "llama")
+        writer.add_layer_norm_rms_eps(1e-6)
+        for key, value in settings.items():
+            writer.add_uint32(f"llama.{key}", value)
+        for name, (data, kind) in tensors.items():
+            writer.add_tensor(f"{name}.weight", data, raw_dtype=kind)
+        results.append(logits(finish(writer)))
+    assert results[1].std() > 0.1
+    np.testing.assert_allclose(*results, atol=1e-4)
