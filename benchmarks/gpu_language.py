@@ -11,7 +11,10 @@ import numpy as np
 from strida.api import model_of
 from strida.llm.architecture import Architecture, Layer, Rotary, Weight
 from strida.llm.decoder import decoder_graph
+from strida.llm.model import LanguageModel
+from strida.llm.proposing import with_proposals
 from strida.llm.sequence import Decoder
+from strida.llm.text.assets import Assets
 
 WIDTH, HIDDEN, KV_WIDTH, LAYERS, VOCABULARY = 2048, 8192, 512, 16, 128256
 SHAPES = {
@@ -29,7 +32,7 @@ def matrix(kind: str, rows: int, depth: int, rng: np.random.Generator) -> Weight
     return Weight(blocks.reshape(rows, -1), f"gguf:{kind}")
 
 
-def random_decoder(kind: str, device: str) -> Decoder:
+def random_model(kind: str, device: str) -> LanguageModel:
     rng, ones = np.random.default_rng(0), Weight(np.ones(WIDTH, "f4"))
     weights = {"embedding": matrix(kind, VOCABULARY, WIDTH, rng), "norm": ones}
     for layer in range(LAYERS):
@@ -37,19 +40,16 @@ def random_decoder(kind: str, device: str) -> Decoder:
         weights |= {f"{layer}.attention_norm": ones, f"{layer}.mlp_norm": ones}
     layers = (Layer(Rotary(tuple(500_000 ** -(pair / 32) for pair in range(32)))),) * LAYERS
     settings = Architecture(VOCABULARY, 8192, 32, 8, 64, layers, attention_scale=1 / 8, norm_epsilon=1e-5)
-    model = model_of(decoder_graph(settings, weights, np.dtype("f2")), {"device": device, "precision": "fp16"})
-    return Decoder(model, settings.context, VOCABULARY)
+    graph = with_proposals(decoder_graph(settings, weights, np.dtype("f2")))
+    model = model_of(graph, {"device": device, "precision": "fp16"})
+    return LanguageModel(Decoder(model, settings.context, VOCABULARY), Assets.from_gguf({}))
 
 
-def rates(decoder: Decoder, depth: int, count: int = 128) -> tuple[float, float]:
-    """Of a prompt of `depth` tokens, and of choosing and appending `count` more."""
-    sequence, start = decoder.sequence(), time.perf_counter()
-    logits = sequence.extend(range(depth))
-    middle = time.perf_counter()
-    for _ in range(count):
-        logits = sequence.extend([logits.argmax()])
-    assert np.isfinite(logits).all()
-    return depth / (middle - start), count / (time.perf_counter() - middle)
+def rates(model: LanguageModel, depth: int, seed: int, count: int = 128) -> tuple[float, float]:
+    """Of a new prompt of `depth` tokens, and of sampling `count` more."""
+    prompt, start = np.random.default_rng(seed).integers(VOCABULARY, size=depth).tolist(), time.perf_counter()
+    times = [time.perf_counter() for _ in model.stream(prompt, max_tokens=count + 1, temperature=0.7, seed=seed)]
+    return depth / (times[0] - start), count / (times[count] - times[0])
 
 
 def main() -> None:
@@ -58,9 +58,10 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     args = parser.parse_args()
     for kind in args.kinds:
-        decoder = random_decoder(kind, args.device)
+        model = random_model(kind, args.device)
         for depth in (128, 2048):
-            prompt, generating = map(statistics.median, zip(*(rates(decoder, depth) for _ in range(5)), strict=True))
+            rounds = [rates(model, depth, depth + number) for number in range(5)]
+            prompt, generating = map(statistics.median, zip(*rounds, strict=True))
             print(f"{kind}: a prompt of {depth} at {prompt:,.0f} tokens/s, then {generating:,.0f} tokens/s", flush=True)
 
 

@@ -113,6 +113,7 @@ GPU_NEIGHBOURS = 8  # threads side by side across the rows, so that they use who
 GPU_LONG_ROW = 1 << 14  # elements; one group of threads should take no more than this while others idle
 GPU_LENGTH_HEADROOM = 4  # an open row counts as so many times its expected length
 GPU_LONE_GROUPS = 4  # and it is split whatever that is, if no more groups than this would work
+GPU_FEW_GROUPS = 32  # a kernel with no more leaves most processors free for the next one to start on
 GPU_SHORT_SCAN = 64  # one thread takes this many elements sooner than a team could share them
 GPU_UNROLLED_TAPS = 25  # of a stencil; larger windows are loops, which compile sooner
 
@@ -129,7 +130,10 @@ GPU_SMALL_HEAD = 32  # the largest size of such a head
 # GPU: products
 GPU_THIN = 4  # rows or columns, which reuse too little to be worth tiles
 GPU_STREAMED_WEIGHTS = 1 << 16  # of a thin product; fewer are not worth a template of their own
-GPU_WEIGHTS_IN_FLIGHT = 64  # that a thread of such a product asks for before it uses any
+GPU_CODES_IN_FLIGHT = 64  # that a thread of such a product asks for before it uses any
+GPU_HALF_RUNS_IN_FLIGHT = 4  # likewise, of 16 bytes each
+GPU_PREFETCHED_BYTES = 16 << 20  # of the next such product's weights; more would push each other out of L2
+GPU_RESIDENT_THREADS = 2048  # on one processor
 GPU_FEW_WEIGHTS = 1 << 15  # every group reads the same ones, which would crowd a few slices of L2
 GPU_FEW_SUMS = 32  # for each thread; they leave registers free to hold the epilogue's operands early
 GPU_DEPTH_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)  # they give a product with few results enough groups

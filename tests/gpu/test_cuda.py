@@ -65,6 +65,12 @@ def test_trees_compile():
     assert "forest" in compiled_kinds(*indexed_tree(), 90, None)
 
 
+def test_streamed_products_compile():
+    weights = {name: random(256, 256, dtype=np.float16) / 16 for name in "uv"}
+    data = parse("g (float16[1, 256] x) => (float16[] y) { a = MatMul(x, u) b = Relu(a) y = MatMul(b, v) }", **weights)
+    assert "streamed" in compiled_kinds(data, {"x": random(1, 256, dtype=np.float16)}, 90, "float16")
+
+
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_graphs_compile(family, seed):

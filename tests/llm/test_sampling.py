@@ -4,8 +4,14 @@ import numpy as np
 import pytest
 
 from strida import ModelError
+from strida import expr as E
+from strida.api import model_of
+from strida.expr.assembly import graph_of
 from strida.llm.generation.options import Settings
-from strida.llm.generation.sampling import Penalties, choose, likeliest
+from strida.llm.generation.sampling import Penalties, choose, draw_for, likeliest
+from strida.llm.prediction import Draw
+from strida.llm.proposing import with_proposals
+from tests.support import DEVICES
 
 
 def distribution(logits, settings):
@@ -64,3 +70,24 @@ def test_penalties():
 def test_logits_that_are_not_numbers_are_reported():
     with pytest.raises(ModelError, match="largest logit is nan"):
         choose(np.float32([1, np.nan]), Settings(), 0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_proposals_in_the_graph_and_second_draws_give_the_distribution(device):
+    rng, draws = np.random.default_rng(0), 3000
+    logits = rng.standard_normal(40, "float32") * 2
+    logits[::7] = -np.inf
+    decoder = graph_of({"logits": E.input("x", ("batch", "picks", len(logits)))}, {})
+    model, x = model_of(with_proposals(decoder), {"device": device}), np.tile(logits, (draws, 1, 1))
+    limits = [{"top_k": 5}, {"top_p": 0.8}, {"min_p": 0.2}, {"top_k": 6, "top_p": 0.9, "min_p": 0.05}, {"top_p": 0}]
+    for options in [{"temperature": 0.6}, *({"temperature": 1.5, **each} for each in limits)]:
+        settings = Settings(**options)
+        asked = np.float32([draw_for(settings, seed) for seed in rng.integers(1 << 24, size=draws)])
+        proposals = model(x, asked)[1].tolist()
+        tokens = [each if each >= 0 else choose(logits, settings, rng.random(), ~each) for each in proposals]
+        counts, wanted = np.bincount(tokens, minlength=len(logits)), distribution(logits, settings) * draws
+        assert not counts[wanted == 0].any()
+        assert (np.abs(counts - wanted) <= 4 * np.sqrt(wanted) + 1).all()
+        assert min(proposals) >= 0 or len(options) > 1
+    x[1, 0, 3], x[2, 0, 5] = np.nan, np.inf
+    assert model(x[:3], np.float32([Draw()] * 3))[1].tolist() == [logits.argmax(), ~3, ~5]

@@ -9,6 +9,7 @@ import numpy as np
 
 from strida.errors import Stopped
 from strida.llm.model import LanguageModel
+from strida.llm.prediction import Prediction
 from strida.llm.text.assets import Assets
 
 CORPUS = "the cat sat on the mat, and then the other cat said hello 12345 世界 😀      user assistant name age"
@@ -85,11 +86,11 @@ class Decoder:
         self.before_step()
         if stop.is_set():
             raise Stopped("stopped")
-        self.steps.append([len(tokens) for _, tokens in batch])
-        for sequence, tokens in batch:
+        self.steps.append([len(each.tokens) for each in batch])
+        for sequence, tokens, _ in batch:
             assert tokens and len(sequence) + len(tokens) <= self.context
             sequence.tokens = sequence.tokens + tokens
-        return np.stack([self.logits(sequence.tokens) for sequence, _ in batch])
+        return [Prediction(self.logits(each.sequence.tokens)[None].copy) for each in batch]
 
     def greedy(self, prompt, count):
         tokens = list(prompt)

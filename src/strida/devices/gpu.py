@@ -152,7 +152,8 @@ class Gpu(ABC):
             raise DeviceError(f"a tensor needs {size:,} bytes, and {self.description} allows {self.largest_block:,}")
         step = max(1 << size.bit_length() >> 4, _SMALLEST_BLOCK)
         size = min(max(size + -size % step, step), self.largest_block)
-        size = min((each for each, idle in list(self.idle.items()) if idle and size <= each <= 4 * size), default=size)
+        if not self.idle[size]:
+            size = min((each for each, idle in list(self.idle.items()) if idle and size < each <= 4 * size), default=size)
         try:
             handle = self.idle[size].pop()
         except IndexError:

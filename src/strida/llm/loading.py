@@ -16,6 +16,7 @@ from strida.llm.exports.files import Export
 from strida.llm.model import LanguageModel
 from strida.llm.sequence import Decoder
 from strida.llm.text.assets import Assets
+from strida.runtime.devices import GPUS, Runtime
 
 
 def load(
@@ -50,16 +51,19 @@ def load(
         decoder = Decoder(model, checkpoint.context, checkpoint.vocabulary)
         return LanguageModel(decoder, Assets.from_folder(checkpoint.folder))
     settings = checkpoint.architecture
+    on_gpu = (options.get("runtime") or Runtime(options.get("device", "cpu"))).device in GPUS
 
     def describe() -> bytes:
-        return repr((settings.layers, weights, cache, list(map(version_of, checkpoint.files)))).encode()
+        return repr((settings.layers, weights, cache, on_gpu, list(map(version_of, checkpoint.files)))).encode()
 
     def build() -> Graph:
         from strida.llm.decoder import decoder_graph
+        from strida.llm.proposing import with_proposals
         from strida.llm.quantization import quantized
 
         stored = checkpoint.weights()
-        return decoder_graph(settings, quantized(stored, weights) if weights else stored, np.dtype(cache))
+        graph = decoder_graph(settings, quantized(stored, weights) if weights else stored, np.dtype(cache))
+        return with_proposals(graph) if on_gpu else graph
 
     model = model_of(Recipe(checkpoint.files[0], describe, build), options)
     assets = Assets.from_folder(checkpoint.folder) if checkpoint.folder else Assets.from_gguf(checkpoint.metadata)

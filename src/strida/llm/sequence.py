@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import threading
-from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from strida import tuning
 from strida.errors import InputError
 from strida.ir.dtypes import Array
 from strida.llm.cache import PAGE, RowPool
+from strida.llm.prediction import Draw, Prediction
 from strida.runtime.model import Model, session_of
 from strida.runtime.run import Event
 
@@ -40,7 +42,7 @@ class Sequence:
 
     def extend(self, tokens: Iterable[int], all_logits: bool = False, *, stop: Event | None = None) -> Array:
         """Appends tokens. Gives the float32 logits that follow the last, or with `all_logits` a row for each."""
-        return self._decoder.extend_one(self, tokens, all_logits, stop)
+        return self._decoder.logits_after(self, tokens, all_logits, stop)
 
     def truncate(self, length: int) -> None:
         """Forgets all but the first `length` tokens."""
@@ -58,12 +60,21 @@ class Sequence:
             return Sequence(self._decoder, *self._content)
 
 
+class Extension(NamedTuple):
+    sequence: Sequence
+    tokens: list[int]
+    draw: Draw = Draw()
+
+
 class Decoder:
     """Runs a model whose graph is that of a `strida.llm.step.Step`."""
 
     def __init__(self, model: Model, context: int, vocabulary: int) -> None:
         self.model, self.context, self.vocabulary = model, context, vocabulary
         self.pool, self.lock = RowPool(session_of(model).variables), threading.RLock()
+        self.proposes = len(model.outputs) > 1
+        if self.proposes:
+            session_of(model).leave_on_device("logits")
 
     def sequence(self) -> Sequence:
         return Sequence(self, [], np.arange(0))
@@ -77,34 +88,30 @@ class Decoder:
             if batches:
                 self.model.prepare(batch=range(2, tuning.MOST_SEQUENCES + 1), length=1, keys=keys, picks=1)
 
-    def extend(self, batch: list[tuple[Sequence, list[int]]], stop: Event | None = None) -> Array:
-        """The logits after each sequence's new tokens. Those that get a single one share a pass over the weights."""
-        if len({id(sequence) for sequence, _ in batch}) < len(batch):
+    def extend(self, batch: list[Extension], stop: Event | None = None) -> list[Prediction]:
+        """What follows each sequence's new tokens. Those that get a single one share a pass over the weights."""
+        if len({id(each.sequence) for each in batch}) < len(batch):
             raise InputError("a sequence is in the batch twice")
         with self.lock:
-            batch = [(sequence, self._checked(sequence, tokens)) for sequence, tokens in batch]
-            steps: dict[int, list[int]] = defaultdict(list)
-            logits = np.empty((len(batch), self.vocabulary), np.float32)
-            for place, (sequence, tokens) in enumerate(batch):
-                if len(tokens) == 1:
-                    steps[place // tuning.MOST_SEQUENCES].append(place)
-                else:
-                    logits[place] = self.extend_one(sequence, tokens, False, stop)
-            for places in steps.values():
-                found = self._step([batch[place] for place in places], False, stop)[:, 0]
-                if len(places) == len(batch):
-                    return found
-                logits[places] = found
-            return logits
+            batch = [Extension(sequence, self._checked(sequence, tokens), draw) for sequence, tokens, draw in batch]
+            found = {x.sequence: self._in_pieces(x, False, stop)[-1] for x in batch if len(x.tokens) > 1}
+            singles = [each for each in batch if len(each.tokens) == 1]
+            for start in range(0, len(singles), tuning.MOST_SEQUENCES):
+                together = singles[start : start + tuning.MOST_SEQUENCES]
+                found.update(zip((x.sequence for x in together), self._step(together, False, stop), strict=True))
+            return [found[each.sequence] for each in batch]
 
-    def extend_one(self, sequence: Sequence, given: Iterable[int], all_logits: bool, stop: Event | None) -> Array:
-        """A long prompt goes in equal pieces, which bounds the working memory."""
+    def logits_after(self, sequence: Sequence, tokens: Iterable[int], all_logits: bool, stop: Event | None) -> Array:
         with self.lock:
-            tokens = self._checked(sequence, given)
-            size = -(-len(tokens) // -(-len(tokens) // tuning.PROMPT_PIECE_TOKENS))
-            pieces = (tokens[start : start + size] for start in range(0, len(tokens), size))
-            logits = [self._step([(sequence, piece)], all_logits, stop)[0] for piece in pieces]
-            return np.concatenate(logits) if all_logits else logits[-1][0]
+            pieces = self._in_pieces(Extension(sequence, self._checked(sequence, tokens)), all_logits, stop)
+        return np.concatenate([piece.logits() for piece in pieces]) if all_logits else pieces[-1].logits()[0]
+
+    def _in_pieces(self, whole: Extension, all_logits: bool, stop: Event | None) -> list[Prediction]:
+        """A long prompt goes in equal pieces, which bounds the working memory."""
+        sequence, tokens, draw = whole
+        size = -(-len(tokens) // -(-len(tokens) // tuning.PROMPT_PIECE_TOKENS))
+        pieces = (Extension(sequence, tokens[start : start + size], draw) for start in range(0, len(tokens), size))
+        return [self._step([piece], all_logits, stop)[0] for piece in pieces]
 
     def _checked(self, sequence: Sequence, given: Iterable[int]) -> list[int]:
         if sequence._decoder is not self:
@@ -121,29 +128,45 @@ class Decoder:
             raise InputError(f"that makes {length:,} tokens, and this model's context holds {self.context:,}")
         return tokens
 
-    def _step(self, batch: list[tuple[Sequence, list[int]]], all_logits: bool, stop: Event | None) -> Array:
+    def _step(self, batch: list[Extension], all_logits: bool, stop: Event | None) -> list[Prediction]:
         """Each gets as many tokens. They count only once the run has ended well."""
-        count, lengths = len(batch[0][1]), [len(sequence) for sequence, _ in batch]
+        count, lengths = len(batch[0].tokens), [len(each.sequence) for each in batch]
         table = np.empty((len(batch), -(-(max(lengths) + count) // PAGE) * PAGE), np.int64)
         claims: list[Array] = []
         try:
-            for (sequence, _), line, length in zip(batch, table, lengths, strict=True):
+            for (sequence, *_), line, length in zip(batch, table, lengths, strict=True):
                 rows = sequence._content[1]
                 self.pool.share(new := self.pool.find(count, int(rows[-1]) if length else None))
                 claims.append(new)
                 # The masked rest repeats a row that has been written, as another might hold a NaN.
                 line[:length], line[length : length + count], line[length + count :] = rows, new, new[0]
             inputs = {
-                "tokens": np.array([tokens for _, tokens in batch], np.int64),
+                "tokens": np.array([each.tokens for each in batch], np.int64),
                 "positions": np.add.outer(lengths, np.arange(count), dtype=np.int64),
                 "rows": table,
                 "wanted": np.array([range(0 if all_logits else count - 1, count)] * len(batch), np.int64),
             }
-            logits: Array = self.model.run(inputs, stop=stop)["logits"]
-            for (sequence, tokens), line, length in zip(batch, table, lengths, strict=True):
+            if self.proposes:
+                inputs["draws"] = np.array([each.draw for each in batch], np.float32)
+            outputs = self.model.run(inputs, stop=stop)
+            for (sequence, tokens, _), line, length in zip(batch, table, lengths, strict=True):
                 claims.pop(0)
                 sequence._content = sequence._content[0] + tokens, line[: length + count].copy()
-            return logits
+            return _predictions(outputs)
         finally:
             for rows in claims:
                 self.pool.release(rows)
+
+
+def _predictions(outputs: dict[str, Any]) -> list[Prediction]:
+    fetched: list[Array] = []
+
+    def logits(place: int) -> Array:
+        fetched[:] = fetched or np.asarray(outputs["logits"])
+        return fetched[place]
+
+    proposals = outputs["proposals"].tolist() if "proposals" in outputs else [None] * outputs["logits"].shape[0]
+    return [
+        Prediction(functools.partial(logits, place), *(() if token is None else (max(token, ~token), token >= 0)))
+        for place, token in enumerate(proposals)
+    ]

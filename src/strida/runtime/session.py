@@ -45,9 +45,14 @@ class Session:
         home = backend and backend.gpus.get(backend.home)
         self.cuda = home if home and home.name == "cuda" else None  # it shares memory with other libraries
         self.for_state = [Residence.DEVICE] * len(compiled.initial_state)
-        self.destinations: Destinations = None
+        self.destinations: list[Residence] | None = None
         if backend and backend.gpus and self.for_state:
             self.destinations = [*[Residence.HOST] * len(self.output_names), *self.for_state]
+
+    def leave_on_device(self, output: str) -> None:
+        """For a model with state. Where a GPU computes that output, runs then give it as a DeviceArray."""
+        if self.destinations:
+            self.destinations[self.output_names.index(output)] = Residence.DEVICE
 
     def clone(self) -> Session:
         return Session(self.compiled, self.memory_limit, self.variables.copy())
@@ -66,7 +71,8 @@ class Session:
         return replace(graph, initializers=graph.initializers | {name: state[name] for name in graph.state})
 
     def run(self, inputs: Mapping[str, Any], run: Run, out: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        last, destinations, run.observer = self.last, self.destinations, self.observer
+        last, run.observer = self.last, self.observer
+        destinations: Destinations = self.destinations
         if self.cuda and isinstance(inputs, Mapping):
             borrowed = {name: x for name, value in inputs.items() if (x := borrow(self.cuda, value)) is not None}
             if borrowed:

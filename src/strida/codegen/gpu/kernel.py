@@ -10,6 +10,7 @@ import functools
 import operator
 from collections.abc import Sequence
 
+from strida import tuning
 from strida.codegen.call import BadIndex, Call, Report
 from strida.codegen.gpu.target import Target
 from strida.codegen.kernel import elementwise, shader_maths
@@ -116,11 +117,15 @@ class Kernel(PlanKernel):
             self.give()
         return self.unravel(position, sizes)
 
-    def await_inputs(self) -> None:
-        """Until a kernel calls this, it may read only constants and write nothing. Every kernel must call it."""
+    def await_inputs(self, is_light: bool = False) -> None:
+        """Until a kernel calls this, it may read only constants and write nothing. Every kernel must call it.
+
+        One that leaves room on the processors lets the next begin even now. For the others that would cost time.
+        """
         if self.target.overlaps_kernels:
-            self.ptx_effect("griddepcontrol.wait;")
-            self.ptx_effect("griddepcontrol.launch_dependents;")
+            steps = ["wait", "launch_dependents"]
+            for step in reversed(steps) if is_light or expected(self.groups) <= tuning.GPU_FEW_GROUPS else steps:
+                self.ptx_effect(f"griddepcontrol.{step};")
 
     def shared(self, type: Type, count: int) -> Value:
         with self.at_entry():

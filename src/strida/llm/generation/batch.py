@@ -8,15 +8,12 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING
 
 from strida.errors import Stopped
 from strida.llm.generation.prefixes import PrefixCache
 from strida.llm.generation.reply import Reply
+from strida.llm.sequence import Decoder, Extension, Sequence
 from strida.tuning import MOST_REQUESTS, PROMPT_PIECE_TOKENS, SHARED_PROMPT_PIECE
-
-if TYPE_CHECKING:
-    from strida.llm.sequence import Decoder, Sequence
 
 _POLL_SECONDS = 0.05  # between a waiting thread's looks at its stop event
 
@@ -56,15 +53,16 @@ class Batch:
         if not (work := self._schedule()):
             return
         try:
-            rows = self._decoder.extend([(self._running[reply], new) for reply, new in work.items()], _AllEnded(work))
+            extensions = [Extension(self._running[reply], new, reply.draw) for reply, new in work.items()]
+            predictions = self._decoder.extend(extensions, _AllEnded(work))
         except Exception as error:
             for reply in work:
                 reply.error = error
         else:
-            for reply, logits in zip(work, rows, strict=True):
+            for reply, prediction in zip(work, predictions, strict=True):
                 if len(self._running[reply]) == len(reply.ids) and not reply.ended:
                     try:
-                        reply.advance(logits)
+                        reply.advance(prediction)
                     except Exception as error:
                         reply.error = error
                     except BaseException:

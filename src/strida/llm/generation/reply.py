@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from strida.errors import Stopped
-from strida.ir.dtypes import Array
 from strida.llm.generation.options import Settings
-from strida.llm.generation.sampling import Penalties, choose, likeliest, log_total
+from strida.llm.generation.sampling import Penalties, choose, draw_for, likeliest, log_total
+from strida.llm.prediction import SEED_BITS, Prediction
 from strida.llm.text.streaming import TextStream
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ class Reply:
         self._events = [stop for stop in settings.stop if hasattr(stop, "is_set")]
         self._penalties = Penalties(settings, prompt)
         self._random = random.Random(None if settings.seed is None else str(settings.seed))  # -1 is not 1
+        self.draw = draw_for(settings, self._random.getrandbits(SEED_BITS))  # of the next token
 
     @property
     def ended(self) -> bool:
@@ -64,11 +65,9 @@ class Reply:
             raise self.error or Stopped("the request was cancelled")
         return self.finish_reason
 
-    def advance(self, logits: Array) -> None:
-        scores = self._penalties.apply(logits)
-        if self._constraint:
-            scores = self._constraint.apply(scores)
-        token = choose(scores, self._settings, self._random.random())
+    def advance(self, prediction: Prediction) -> None:
+        token = self._chosen(prediction, self._random.random())
+        self.draw = draw_for(self._settings, self._random.getrandbits(SEED_BITS))
         self._penalties.add(token)
         stops = token in self._end_tokens
         text = self._text.add(token) if self._text and not stops else ""
@@ -80,11 +79,19 @@ class Reply:
         if reason and self._text:
             text += self._text.finish()
         self.ids.append(token)
-        self.tokens.append(Token(token, text, *self._logprobs(logits, token)))
+        self.tokens.append(Token(token, text, *self._logprobs(prediction, token)))
         self.finish_reason = reason  # last, so that whoever sees it has all the tokens
 
-    def _logprobs(self, logits: Array, token: int) -> tuple[float | None, dict[int, float]]:
+    def _chosen(self, prediction: Prediction, uniform: float) -> int:
+        is_plain = self._penalties.change_nothing and not self._constraint
+        if (proposal := prediction.proposal if is_plain else None) is not None and prediction.is_kept:
+            return proposal
+        scores = self._penalties.apply(prediction.logits()[-1])
+        return choose(self._constraint.apply(scores) if self._constraint else scores, self._settings, uniform, proposal)
+
+    def _logprobs(self, prediction: Prediction, token: int) -> tuple[float | None, dict[int, float]]:
         if (count := self._settings.logprobs) is None:
             return None, {}
+        logits = prediction.logits()[-1]
         total, best = log_total(logits), likeliest(logits, count).tolist()
         return float(logits[token]) - total, {other: float(logits[other]) - total for other in best}

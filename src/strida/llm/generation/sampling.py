@@ -10,14 +10,24 @@ import numpy as np
 from strida.errors import ModelError
 from strida.ir.dtypes import Array
 from strida.llm.generation.options import Settings
+from strida.llm.prediction import Draw
 from strida.tuning import SAMPLING_BLOCK
 
 _COLDEST = 1e-6  # a lower temperature counts as 0, as dividing by it could overflow
 _LEAST_EXPONENT = -80.0  # below about -87 the powers are subnormal, which is slow
 
 
-def choose(logits: Array, settings: Settings, uniform: float) -> int:
-    """Applies the temperature, top-k, top-p and min-p in that order, and draws by `uniform`, which is in [0, 1)."""
+def draw_for(settings: Settings, seed: int) -> Draw:
+    if settings.temperature < _COLDEST:
+        return Draw()
+    return Draw(settings.temperature, settings.top_k, settings.top_p, settings.min_p, seed)
+
+
+def choose(logits: Array, settings: Settings, uniform: float, proposal: int | None = None) -> int:
+    """Applies the temperature, top-k, top-p and min-p in that order, and draws by `uniform`, which is in [0, 1).
+
+    A `proposal` was drawn from the whole distribution, and stands if it is among the tokens that are kept.
+    """
     best = int(logits.argmax())
     peak = float(logits[best])
     if not np.isfinite(peak):
@@ -34,6 +44,8 @@ def choose(logits: Array, settings: Settings, uniform: float) -> int:
     if least := max(settings.min_p, _nucleus_floor(weights, settings.top_p) if settings.top_p < 1 else 0):
         kept = np.flatnonzero(weights >= least)
         tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
+    if proposal is not None and (tokens is None or proposal in tokens):
+        return proposal
     drawn = _draw(weights, uniform)
     return drawn if tokens is None else int(tokens[drawn])
 
@@ -104,15 +116,17 @@ class Penalties:
         self._biased = np.fromiter(settings.logit_bias, np.intp)
         self._biases = np.fromiter(settings.logit_bias.values(), np.float32)
         self._counts = Counter[int]()
+        weights = settings.repetition_penalty - 1, settings.presence_penalty, settings.frequency_penalty
+        self.change_nothing = not (any(weights) or settings.logit_bias)
 
     def add(self, token: int) -> None:
         self._counts[token] += 1
 
     def apply(self, logits: Array) -> Array:
+        if self.change_nothing:
+            return logits
         settings = self._settings
         factor, presence, frequency = settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty
-        if factor == 1 and not (presence or frequency or settings.logit_bias):
-            return logits
         logits, used = logits.copy(), np.fromiter(self._counts, np.intp)
         seen = np.concatenate([self._prompt, used])
         before = logits[seen]

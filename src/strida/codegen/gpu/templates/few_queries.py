@@ -55,7 +55,7 @@ class _Attention:
         self.k, self.op = k, op
         size = math.gcd(hint(op.operands[0].shape[-1]) // LANES, hint(op.shape[-1]) // LANES, WARP)
         self.teams = RowTeams(k, product(op.batch) * op.shape[1], size)
-        k.await_inputs()
+        k.await_inputs(is_light=True)
         *self.batch, self.share = k.unravel(self.teams.row, (*op.batch, op.shape[1]))
 
     def columns(self, length: int) -> list[Index]:

@@ -1,12 +1,13 @@
 """A few rows times a large matrix of halves or codes. Each weight is read once, so all that counts is how fast.
 
-A team takes a column, and its members take runs of that. Neighbouring threads have the same runs of different columns,
-so they read the same activations.
+A team takes a column, and its members take runs of that. A run of codes needs many times its bytes in activations, so
+there neighbouring threads have the same runs of different columns.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,13 +20,14 @@ from strida.codegen.kernel.ir import F32, Index, Value
 from strida.codegen.planes import GROUP, Layout, packed
 from strida.codegen.point import Epilogue, fold_lanes
 from strida.ir.dtypes import FLOAT32, is_half
-from strida.ir.primitives import MatMul
+from strida.ir.primitives import MatMul, in_order
 from strida.ir.sizes import hint
 from strida.ir.tensor import Tensor
 from strida.passes.schedule import Anchor, Group
 
 _HALVES = 8  # in a run, which is one access
 _MANTISSA_BITS = 23
+_LINE = 128
 
 
 @dataclass(eq=False, repr=False)
@@ -33,6 +35,15 @@ class StreamedProduct(Anchor):
     """The operands are the rows, and the matrix by columns: as halves, or as planes of words and then factors."""
 
     layout: Layout | None
+    looks_ahead: bool = False  # then one more operand follows: the weights of the next such product
+
+
+def look_ahead(results: Sequence[Tensor]) -> list[Tensor]:
+    """Lets each product fetch its successor's weights while it waits for the small kernels before it."""
+    products = [x for x in in_order(x.buffer for x in results) if isinstance(x, StreamedProduct)]
+    for op, following in itertools.pairwise(products):
+        op.operands, op.looks_ahead = (*op.operands, following.operands[1]), True
+    return list(results)
 
 
 def from_halves(op: MatMul, rows: Tensor, matrix: Tensor) -> Tensor | None:
@@ -67,17 +78,22 @@ class _Run(NamedTuple):
 class _Product:
     def __init__(self, k: Kernel, op: StreamedProduct) -> None:
         self.k, self.layout, (self.left, *self.arrays) = k, op.layout, op.operands
+        self.upcoming = self.arrays.pop() if op.looks_ahead else None
         self.length = op.layout.run if op.layout else _HALVES
         self.runs = hint(self.left.shape[1]) // self.length
-        size = min(power_of_two(self.runs), k.target.threads // tuning.GPU_NEIGHBOURS)
-        self.teams = RowTeams(k, op.shape[1], size, interleaved=True)
+        if op.layout:
+            size, self.turns = k.target.threads // tuning.GPU_NEIGHBOURS, tuning.GPU_CODES_IN_FLIGHT // self.length
+        else:
+            size, self.turns = min(power_of_two(self.runs // 2), k.target.threads), tuning.GPU_HALF_RUNS_IN_FLIGHT
+        self.teams = RowTeams(k, op.shape[1], min(size, power_of_two(self.runs)), interleaved=bool(op.layout))
         self.totals = [k.variable(0, F32.wide(LANES)) for _ in range(hint(op.shape[0]))]
 
     def write(self, group: Group) -> None:
         k, teams = self.k, self.teams
-        step = min(tuning.GPU_WEIGHTS_IN_FLIGHT // self.length, -(-self.runs // teams.size)) * teams.size
+        step = min(self.turns, -(-self.runs // teams.size)) * teams.size
         first = self.fetch(0, step)  # weights need not wait for the kernel before
-        k.await_inputs()
+        self.prefetch()
+        k.await_inputs(is_light=True)
         self.multiply(first)
         for start in k.range(step, self.runs, step) if step < self.runs else ():
             self.multiply(self.fetch(start, step))
@@ -86,6 +102,16 @@ class _Product:
         with k.provided([*teams.is_real, k.value(teams.member).eq(0)]):
             for row in range(len(self.totals)):
                 epilogue.row(epilogue.columns(teams.row, 1), row).finish(sums.lane(row))
+
+    def prefetch(self) -> None:
+        """Only groups that all start at once can do it early; later ones would just take turns with their own."""
+        k, groups = self.k, hint(self.k.groups)
+        if (x := self.upcoming) is None or groups * k.threads > k.target.processors * tuning.GPU_RESIDENT_THREADS:
+            return
+        size = x.dtype.itemsize
+        if share := min(hint(x.size) * size, tuning.GPU_PREFETCHED_BYTES) // groups // _LINE * _LINE:
+            with k.when(k.value(k.thread).eq(0)):
+                k.ptx_effect(f"cp.async.bulk.prefetch.L2.global [$1], {share};", k.address(x) + k.group * (share // size))
 
     def fetch(self, start: Index, count: int) -> list[_Run]:
         k, teams, runs = self.k, self.teams, []
