@@ -1,5 +1,7 @@
 """Products of quantised weights on integers, and lookups in quantised tables."""
 
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -8,8 +10,10 @@ from onnx.reference import ReferenceEvaluator
 
 import strida
 from strida import expr as E
+from strida import tuning
 from strida.codegen.cpu.target import native_target
 from strida.runtime.model import session_of
+from strida.runtime.packing import Packer
 from tests.kernel.test_templates import kinds
 from tests.support import DEVICES, assert_same, onnxruntime_answers, random, single
 
@@ -60,6 +64,17 @@ def test_gguf_blocks(name):
         x = on_the_grid(rows, 512)
         assert_close(model(x), x.astype(float) @ matrix.T + 1)
     assert ("coded_gemm" in kinds(model)) == HAS_BYTE_PRODUCTS
+
+
+@pytest.mark.skipif(not HAS_BYTE_PRODUCTS, reason="the products are in floats")
+@pytest.mark.parametrize("name", ["q5_0", "q4_k"])
+def test_packing_by_compiled_code(name, monkeypatch):
+    monkeypatch.setattr(tuning, "WORTH_COMPILING", 0)
+    (weights, matrix), x = quantized(name, 300, 512), on_the_grid(1, 512)
+    model = strida.build({"y": E.input("x", (1, 512)) @ weights.T}, precision="int8")
+    with mock.patch.object(Packer, "fill", autospec=True, side_effect=Packer.fill) as fill:
+        assert_close(model(x), x.astype(float) @ matrix.T)
+    assert fill.called
 
 
 @pytest.mark.skipif(not HAS_BYTE_PRODUCTS, reason="the products are in floats")
