@@ -108,7 +108,7 @@ def generate(
         missed |= fused.missed
     found = {n: made[key] for key, n in enumerate(computed, len(lowered.measures))}
     state = {found[n][0]: old for n, old in lowered.state.items() if n in found}
-    update_in_place(code.steps, [buffer for buffer, _ in found.values()], state)
+    update_in_place(code.steps, [buffer for buffer, _ in found.values()], state, lowered.rolls_back)
     found |= {n: (old, home) for n, old in unchanged.items()}
     code.results = [(storage_of(found[n][0]), found[n][1]) for n in range(len(outputs))]
     _add_conditions(code.steps)

@@ -31,6 +31,7 @@ from strida.executable.format import COMMAND_WORDS
 from strida.ir.dtypes import Array
 
 _STREAM = driver.CUstream(0)
+_FEW_BYTES = 1 << 16
 _VERSION = 13000  # of the driver's interface, whose structures the launcher writes
 
 
@@ -100,6 +101,18 @@ class CudaDevice(Gpu):
 
     def upload(self, handle: int, array: Array) -> None:
         self.call(driver.cuMemcpyHtoD, handle, array.ctypes.data, array.size)
+
+    def upload_inputs(self, pairs: list[tuple[int, Array]]) -> None:
+        def upload_all() -> tuple[Any, ...]:
+            for handle, array in pairs:
+                if (size := array.nbytes) <= _FEW_BYTES:  # the driver takes its own copy, and need not wait
+                    _checked(driver.cuMemcpyHtoDAsync(handle, array.tobytes(), size, _STREAM))
+                else:
+                    _checked(driver.cuMemcpyHtoD(handle, array.ctypes.data, size))
+            return (0,)
+
+        if pairs:
+            self.call(upload_all)
 
     def download(self, pairs: list[tuple[int, Array]]) -> None:
         if not pairs:  # a copy waits by itself

@@ -23,6 +23,7 @@ from strida.errors import DeviceError
 from strida.ir.dtypes import Array, DType
 
 _SMALLEST_BLOCK = 256
+_SMALL_BLOCK = 1 << 20
 _MOST_IDLE_BYTES = 512 << 20
 _RECENT_KERNELS = 256  # stay loaded after their last model is gone
 
@@ -103,6 +104,11 @@ class Gpu(ABC):
     @abstractmethod
     def upload(self, handle: int, array: Array) -> None: ...
 
+    def upload_inputs(self, pairs: list[tuple[int, Array]]) -> None:
+        """All those of one run, which are dense and of any type."""
+        for handle, array in pairs:
+            self.upload(handle, as_bytes(array))
+
     @abstractmethod
     def download(self, pairs: list[tuple[int, Array]]) -> None: ...
 
@@ -153,7 +159,9 @@ class Gpu(ABC):
         step = max(1 << size.bit_length() >> 4, _SMALLEST_BLOCK)
         size = min(max(size + -size % step, step), self.largest_block)
         if not self.idle[size]:
-            size = min((each for each, idle in list(self.idle.items()) if idle and size < each <= 4 * size), default=size)
+            size = min(
+                (each for each, idle in list(self.idle.items()) if idle and size < each <= 4 * size), default=size
+            )
         try:
             handle = self.idle[size].pop()
         except IndexError:
@@ -171,7 +179,7 @@ class Gpu(ABC):
 
     def give_back(self, handle: int, size: int) -> None:
         self.idle[size].append(handle)
-        if sum(size * len(handles) for size, handles in list(self.idle.items())) > _MOST_IDLE_BYTES:
+        if size > _SMALL_BLOCK and sum(n * len(handles) for n, handles in list(self.idle.items())) > _MOST_IDLE_BYTES:
             self.trim()
 
     def trim(self) -> None:

@@ -78,6 +78,7 @@ class Graph:
     name: str = "main"
     # Main graph only: after a run, each of these initializers takes the value of the tensor it maps to.
     state: dict[str, str] = field(default_factory=dict)
+    rolls_back: bool = True  # a run that ends badly undoes its updates; a cache's owner just ignores those rows
     metadata: dict[str, str] = field(default_factory=dict)
     signatures: tuple[str, ...] = ()  # all the entry points of the file that this is one of
 

@@ -89,6 +89,7 @@ class Lowered:
     measures: list[Tensor]
     outputs: list[tuple[str, Tensor]]
     state: dict[int, Input] = field(default_factory=dict)  # the input that some outputs replace, and may overwrite
+    rolls_back: bool = True  # see Graph
 
     @property
     def conditions(self) -> Conditions:

@@ -34,10 +34,11 @@ class RowPool:
         """Rows that nobody holds, for the tokens that follow the one in the row `after`."""
         while self.dropped:
             self.holders[self.dropped.popleft()] -= 1
-        rest = np.arange(0) if after is None else np.arange(after + 1, (after // PAGE + 1) * PAGE)
-        rest = rest[:0] if self.holders[rest].any() else rest
-        if count <= len(rest):
-            return rest[:count]
+        start = 0 if after is None else after + 1
+        end = start + -start % PAGE
+        rest = np.arange(start, start if np.count_nonzero(self.holders[start:end]) else min(end, start + count))
+        if count == len(rest):
+            return rest
         wanted = -(-(count - len(rest)) // PAGE)
         if (missing := wanted - len(self._free_pages())) > 0:
             self._grow(max(missing * PAGE, len(self.holders), tuning.CACHE_FEWEST_ROWS))

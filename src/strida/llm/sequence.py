@@ -142,9 +142,9 @@ class Decoder:
                 line[:length], line[length : length + count], line[length + count :] = rows, new, new[0]
             inputs = {
                 "tokens": np.array([each.tokens for each in batch], np.int64),
-                "positions": np.add.outer(lengths, np.arange(count), dtype=np.int64),
+                "positions": np.array([[*range(length, length + count)] for length in lengths], np.int64),
                 "rows": table,
-                "wanted": np.array([range(0 if all_logits else count - 1, count)] * len(batch), np.int64),
+                "wanted": np.array([[*range(0 if all_logits else count - 1, count)]] * len(batch), np.int64),
             }
             if self.proposes:
                 inputs["draws"] = np.array([each.draw for each in batch], np.float32)

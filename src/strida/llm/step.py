@@ -67,6 +67,5 @@ class Step:
         graph = graph_of({"logits": logits} | {state[name]: self.pools[old] for name, old in pools.items()}, {})
         empty = {name: np.empty((int(x.shape[0]), 0, int(x.shape[2])), x.dtype) for name, x in pools.items()}
         inputs = [info for info in graph.inputs if info.name not in pools]
-        return replace(
-            graph, inputs=inputs, outputs=graph.outputs[:1], initializers=graph.initializers | empty, state=state
-        )
+        graph = replace(graph, inputs=inputs, outputs=graph.outputs[:1], initializers=graph.initializers | empty)
+        return replace(graph, state=state, rolls_back=False)

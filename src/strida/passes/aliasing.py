@@ -16,10 +16,14 @@ from strida.passes.rewrite import is_whole
 from strida.passes.schedule import Checkpoint, Control, Group, Step, Transfer, storage_of, walk
 
 
-def update_in_place(steps: list[Step], results: Collection[Buffer], state: Mapping[Buffer, Input]) -> None:
+def update_in_place(
+    steps: list[Step], results: Collection[Buffer], state: Mapping[Buffer, Input], rolls_back: bool
+) -> None:
     """Changes `steps`. `state` gives, for each result that is new state, the input that holds the old."""
     on_state = {update for result, old in state.items() for update in _chain(result, old)}
     _alias(steps, None, set(results), on_state)
+    if rolls_back:
+        steps[:] = [each for step in steps for each in (*_saving(step), step)]
     for control in (step for step in walk(steps) if isinstance(step, Control)):
         loop = control.primitive if isinstance(control.primitive, Loop) else None
         for block in control.blocks:
@@ -44,7 +48,6 @@ def _alias(block: list[Step], loop: Loop | None, results: set[Buffer], on_state:
     for step in block if copies else ():
         for buffer in _reads(step):
             readers[buffer].append(step)
-    before: dict[Step, list[Step]] = defaultdict(list)
     for step in block:
         if not isinstance(step, Group) or not isinstance(update := step.anchor, Update) or update not in copies:
             continue
@@ -58,9 +61,7 @@ def _alias(block: list[Step], loop: Loop | None, results: set[Buffer], on_state:
             update.storage, times[step] = storage_of(base), time
             readers[base].remove(copies[update])
             del times[copies[update]]
-            if isinstance(update.storage, Input):
-                before[step] = _saving(step, update)
-    block[:] = [each for step in sorted(times, key=times.__getitem__) for each in (*before[step], step)]
+    block[:] = sorted(times, key=times.__getitem__)
 
 
 def _may_overwrite(
@@ -92,8 +93,12 @@ def _reads(step: Step) -> Iterator[Buffer]:
             yield from (x.buffer for x in each.tensors[isinstance(each.anchor, Update) : -1])
 
 
-def _saving(step: Group, update: Update) -> list[Step]:
-    """Gathers the elements that `update` will overwrite. Updates that collide all save the same value."""
+def _saving(step: Step) -> list[Step]:
+    """Gathers the elements of state that the step will overwrite. Updates that collide all save the same value."""
+    if not (
+        isinstance(step, Group) and isinstance(update := step.anchor, Update) and isinstance(update.storage, Input)
+    ):
+        return []
     base, offsets, updates = update.operands
     saved, formula = Variable(update.dtype, updates.shape, ()).tensor, Formula()
     formula.read(Tensor(base.buffer, update.target), formula.read(offsets))

@@ -79,7 +79,7 @@ class Execution:
         self.binding, self.program, self.frame, self.words = binding, binding.program, frame, frame.words
         self.executable, self.devices = self.program.executable, self.program.devices
         self.workspace, self.run = workspace, run
-        self.gpus: dict[int, Gpu] = {n: device for n, device in enumerate(self.devices) if isinstance(device, Gpu)}
+        self.gpus = self.program.gpus
         self.placed: dict[tuple[int, int], Any] = {}  # each input on each device that reads it
         self.busy: set[int] = set()  # the GPUs that may still be at work
         self.started = 0.0  # the step that an observer will hear of next
@@ -90,7 +90,9 @@ class Execution:
         for gpu in self.gpus.values():
             gpu.check_process()
         self.give(arrays)
-        written = [self.prepare(number, destination) for number, destination in enumerate(destinations)]
+        written = [None] * len(outputs)
+        for number in self.program.made:
+            written[number] = self.prepare(number, destinations[number])
         if self.program.dynamic_slots:
             workspace.table[self.program.dynamic_slots, SlotWord.PEAK] = 0
         for device, register in self.executable.reports.items():
@@ -110,24 +112,27 @@ class Execution:
 
     def give(self, arrays: Sequence[Any]) -> None:
         """State moves to the device for good. Other inputs from the host only pass through the workspace."""
-        state = {output.replaces for output in self.executable.outputs}
+        words, state = self.words, self.program.updated
+        uploads: dict[int, list[tuple[int, Array]]] = {device: [] for device in self.gpus}
         for number, device, register in self.executable.ports:
-            array, gpu = arrays[number], self.gpus.get(device)
-            if gpu is None:
-                array = np.asarray(array)
-            elif isinstance(array, np.ndarray) and number not in state:
-                self.words[register] = self.workspace.staged(number, device, array.nbytes)
-                gpu.upload(self.words[register], as_bytes(array))
-                continue
-            elif not _suits(array, gpu):
-                array = gpu.array(array)
-            self.placed[number, device] = array
-            self.words[register] = id(array) if gpu is None else array.handle
+            array = arrays[number]
+            if device not in uploads:
+                self.placed[number, device] = array = np.asarray(array)
+                words[register] = id(array)
+            elif number not in state and isinstance(array, np.ndarray):
+                words[register] = handle = self.workspace.staged(number, device, array.nbytes)
+                uploads[device].append((handle, array))
+            else:
+                gpu = self.gpus[device]
+                self.placed[number, device] = array = array if _suits(array, gpu) else gpu.array(array)
+                words[register] = array.handle
+        for device, pairs in uploads.items():
+            self.gpus[device].upload_inputs(pairs)
 
     def prepare(self, number: int, destination: Any) -> Any:
         """The array that an output is written to, if it is one that lasts."""
         output, (shape, dtype) = self.executable.outputs[number], self.binding.outputs[number]
-        if output.in_slot or output.replaces is not None:
+        if output.in_slot:
             return None
         if not isinstance(destination, Residence):
             check_destination(output.name, destination, shape, dtype)
@@ -144,10 +149,10 @@ class Execution:
 
     def collect(self, arrays: Sequence[Any], written: list[Any], destinations: Sequence[Any]) -> list[Any]:
         downloads: dict[int, list[tuple[int, Array]]] = {device: [] for device in self.busy}
-        for number, output in enumerate(self.executable.outputs):
-            if output.replaces is not None:
-                written[number] = self.placed.get((output.replaces, output.device), arrays[output.replaces])
-                continue
+        outputs = self.executable.outputs
+        for old, number in self.program.updated.items():
+            written[number] = self.placed.get((old, outputs[number].device), arrays[old])
+        for number, output in self.program.made.items():
             handle = self.words[output.register]
             if output.in_slot:
                 written[number], handle = self.out_of_slot(output, destinations[number] is Residence.HOST)
@@ -156,10 +161,10 @@ class Execution:
                 downloads.setdefault(output.device, []).append((handle, as_bytes(written[number])))
         for device, pairs in downloads.items():
             self.download(device, pairs)
-        return [
-            x if x is destination or isinstance(destination, Residence) else fill(output.name, destination, x)
-            for x, destination, output in zip(written, destinations, self.executable.outputs, strict=True)
-        ]
+        for number, output in self.program.made.items():
+            if not isinstance(destination := destinations[number], Residence) and destination is not written[number]:
+                written[number] = fill(output.name, destination, written[number])
+        return written
 
     def out_of_slot(self, output: Output, to_host: bool) -> tuple[Any, int]:
         """The result, or else an array for it, and where it lies."""

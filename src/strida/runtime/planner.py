@@ -52,7 +52,7 @@ class Planner:
                 state = {} if whole is None else self._state(whole)
             hints = {name: info_of(x).shape or () for name, x in outputs}
             then_host = isinstance(need, NeedsHost) or (need is not None and not made)
-            lowered = Lowered(self.patterns, self.guards, measures, outputs, state)
+            lowered = Lowered(self.patterns, self.guards, measures, outputs, state, self.analysis.graph.rolls_back)
             names = [name for name, _ in outputs]
             plan = Plan(lowered.conditions, names, hints, end, str(need or ""), then_host, whole is not None)
             recording.final = True

@@ -11,7 +11,7 @@ import numpy as np
 from strida import tuning
 from strida.codegen.cpu.jit import Library
 from strida.devices.cpu import Cpu
-from strida.devices.gpu import Loaded, Recordings
+from strida.devices.gpu import Gpu, Loaded, Recordings
 from strida.devices.memory import Allocation
 from strida.devices.thread_pool import native
 from strida.executable.format import FIRST_ARRAY, MISFIT, Executable, Register, Status
@@ -63,7 +63,11 @@ class NativeProgram:
         self.dynamic_slots = [slot.number for slot in executable.slots if slot.is_dynamic]
         # Then a run takes arrays, makes arrays, and seldom needs anything else of Python.
         self.is_plain = len(self.devices) == 1 and not self.dynamic_slots
-        self.is_plain &= all(output.replaces is None for output in executable.outputs)
+        # The outputs that are new, and those that are state which was updated where it lies.
+        self.made = {number: x for number, x in enumerate(executable.outputs) if x.replaces is None}
+        self.updated = {x.replaces: number for number, x in enumerate(executable.outputs) if x.replaces is not None}
+        self.is_plain &= not self.updated
+        self.gpus = {number: device for number, device in enumerate(self.devices) if isinstance(device, Gpu)}
         self.point_at = struct.Struct(f"{executable.first_parameter - FIRST_ARRAY}q").pack_into
         self.recordings = Recordings()
         self.frames: list[Frame] = []  # that no run is using

@@ -74,7 +74,8 @@ class Session:
         last, run.observer = self.last, self.observer
         destinations: Destinations = self.destinations
         if self.cuda and isinstance(inputs, Mapping):
-            borrowed = {name: x for name, value in inputs.items() if (x := borrow(self.cuda, value)) is not None}
+            foreign = {name: value for name, value in inputs.items() if type(value) is not np.ndarray}
+            borrowed = {name: x for name, value in foreign.items() if (x := borrow(self.cuda, value)) is not None}
             if borrowed:
                 inputs, run.stays_on_device = {**inputs, **borrowed}, True
                 destinations = [*[Residence.DEVICE] * len(self.output_names), *self.for_state]

@@ -86,7 +86,7 @@ class GpuPipeline(Pipeline):
         if self.half:
             rewrites["halves"] = functools.partial(store_halves, half=self.half)
         rewrites["select"] = functools.partial(select, target=self.target, half=self.half)
-        return rewrites | ({"look_ahead": streaming.look_ahead} if self.target.overlaps_kernels else {})
+        return rewrites
 
     def generate(self, group: Group) -> Call:
         k = WgslKernel(self.target) if self.target.language == "wgsl" else Kernel(self.target)

@@ -55,7 +55,7 @@ class Reply:
 
     @property
     def ended(self) -> bool:
-        if any(event.is_set() for event in self._events):
+        if self._events and any(event.is_set() for event in self._events):
             self.cancelled = True  # for good, even if the event is cleared
         return self.finish_reason is not None or self.error is not None or self.cancelled
 

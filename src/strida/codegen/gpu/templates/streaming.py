@@ -6,8 +6,7 @@ there neighbouring threads have the same runs of different columns.
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,14 +19,13 @@ from strida.codegen.kernel.ir import F32, Index, Value
 from strida.codegen.planes import GROUP, Layout, packed
 from strida.codegen.point import Epilogue, fold_lanes
 from strida.ir.dtypes import FLOAT32, is_half
-from strida.ir.primitives import MatMul, in_order
+from strida.ir.primitives import MatMul
 from strida.ir.sizes import hint
 from strida.ir.tensor import Tensor
 from strida.passes.schedule import Anchor, Group
 
 _HALVES = 8  # in a run, which is one access
 _MANTISSA_BITS = 23
-_LINE = 128
 
 
 @dataclass(eq=False, repr=False)
@@ -35,15 +33,6 @@ class StreamedProduct(Anchor):
     """The operands are the rows, and the matrix by columns: as halves, or as planes of words and then factors."""
 
     layout: Layout | None
-    looks_ahead: bool = False  # then one more operand follows: the weights of the next such product
-
-
-def look_ahead(results: Sequence[Tensor]) -> list[Tensor]:
-    """Lets each product fetch its successor's weights while it waits for the small kernels before it."""
-    products = [x for x in in_order(x.buffer for x in results) if isinstance(x, StreamedProduct)]
-    for op, following in itertools.pairwise(products):
-        op.operands, op.looks_ahead = (*op.operands, following.operands[1]), True
-    return list(results)
 
 
 def from_halves(op: MatMul, rows: Tensor, matrix: Tensor) -> Tensor | None:
@@ -78,7 +67,6 @@ class _Run(NamedTuple):
 class _Product:
     def __init__(self, k: Kernel, op: StreamedProduct) -> None:
         self.k, self.layout, (self.left, *self.arrays) = k, op.layout, op.operands
-        self.upcoming = self.arrays.pop() if op.looks_ahead else None
         self.length = op.layout.run if op.layout else _HALVES
         self.runs = hint(self.left.shape[1]) // self.length
         if op.layout:
@@ -92,7 +80,6 @@ class _Product:
         k, teams = self.k, self.teams
         step = min(self.turns, -(-self.runs // teams.size)) * teams.size
         first = self.fetch(0, step)  # weights need not wait for the kernel before
-        self.prefetch()
         k.await_inputs(is_light=True)
         self.multiply(first)
         for start in k.range(step, self.runs, step) if step < self.runs else ():
@@ -102,16 +89,6 @@ class _Product:
         with k.provided([*teams.is_real, k.value(teams.member).eq(0)]):
             for row in range(len(self.totals)):
                 epilogue.row(epilogue.columns(teams.row, 1), row).finish(sums.lane(row))
-
-    def prefetch(self) -> None:
-        """Only groups that all start at once can do it early; later ones would just take turns with their own."""
-        k, groups = self.k, hint(self.k.groups)
-        if (x := self.upcoming) is None or groups * k.threads > k.target.processors * tuning.GPU_RESIDENT_THREADS:
-            return
-        size = x.dtype.itemsize
-        if share := min(hint(x.size) * size, tuning.GPU_PREFETCHED_BYTES) // groups // _LINE * _LINE:
-            with k.when(k.value(k.thread).eq(0)):
-                k.ptx_effect(f"cp.async.bulk.prefetch.L2.global [$1], {share};", k.address(x) + k.group * (share // size))
 
     def fetch(self, start: Index, count: int) -> list[_Run]:
         k, teams, runs = self.k, self.teams, []
