@@ -12,7 +12,7 @@ from strida.formats import tflite
 from strida.formats.mnn import schema as mnn_schema
 from strida.formats.mnn.reader import SUPPORTED_OPERATORS
 from strida.formats.tflite.schema import enum_names
-from strida.ir.graph import OWN_DOMAIN, Node
+from strida.ir.graph import GRADIENT, OWN_DOMAIN, TRAINING, Node
 from strida.ops.functions import is_supported
 from strida.ops.registry import tables
 
@@ -54,7 +54,7 @@ def onnx_sections() -> list[str]:
     versions = {(schema.domain, schema.name): schema.since_version for schema in get_all_operator_schema()} | versions
     for key in {*lowerings, *host_steps, *versions}:
         domain, name = key
-        if key in lowerings:
+        if key in lowerings or key == (TRAINING, GRADIENT):  # which the reader turns into Strida's own
             domains[domain]["Compiled"].append(name + "*" * (key in host_steps))
         elif key in host_steps:
             domains[domain]["Host steps"].append(name)

@@ -1,7 +1,7 @@
 """Strida compiles neural networks to native code for the machine it runs on.
 
-The public interface is the names below, `strida.expr`, `strida.llm`, `strida.tools` and `strida.vision`.
-Every other module may change between releases.
+The public interface is the names below, `strida.expr`, `strida.llm`, `strida.train`, `strida.tools` and
+`strida.vision`. Every other module may change between releases.
 """
 
 import importlib
@@ -14,12 +14,12 @@ from strida.runtime.devices import Runtime
 from strida.runtime.model import Model
 
 if TYPE_CHECKING:
-    from strida import expr, llm, tools, vision
+    from strida import expr, llm, tools, train, vision
 else:
 
     def __getattr__(name: str) -> ModuleType:
         """Imports these modules on first use, so that programs which only load models start sooner."""
-        if name not in ("expr", "llm", "tools", "vision"):
+        if name not in ("expr", "llm", "tools", "train", "vision"):
             raise AttributeError(f"module 'strida' has no attribute {name!r}")
         return importlib.import_module(f"strida.{name}")
 
@@ -41,5 +41,6 @@ __all__ = [
     "llm",
     "load",
     "tools",
+    "train",
     "vision",
 ]

@@ -17,6 +17,7 @@ from strida.runtime.devices import GPUS, Runtime, backend_for
 from strida.runtime.inputs import Shapes, checked_shapes, nearest
 from strida.runtime.model import Model
 from strida.runtime.session import Session
+from strida.runtime.state import Variables
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -76,7 +77,11 @@ def build(
 
 
 def model_of(
-    source: Graph | ModelFile, options: Options, signature: str | None = None, shapes: Shapes | None = None
+    source: Graph | ModelFile,
+    options: Options,
+    signature: str | None = None,
+    shapes: Shapes | None = None,
+    variables: Variables | None = None,
 ) -> Model:
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
@@ -99,9 +104,8 @@ def model_of(
     portable = options | Options(runtime=None, outputs=None, operators=None)
     if options.get("runtime"):
         portable |= Options(device=runtime.device, threads=runtime.threads)
-    return Model(
-        Session(compiled, PHYSICAL_MEMORY if limit is None else limit), functools.partial(model_of, options=portable)
-    )
+    session = Session(compiled, PHYSICAL_MEMORY if limit is None else limit, variables)
+    return Model(session, functools.partial(model_of, options=portable))
 
 
 def _definitions(options: Options) -> Define | None:

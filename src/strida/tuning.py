@@ -70,6 +70,8 @@ GEMM_FEWEST_TILES = 4  # in a block of rows, so that a panel is reused once it i
 GEMM_MOST_TILES = 40  # beyond which a panel's fetch is already paid for
 GEMM_SMALL_WEIGHTS = 32 << 10  # bytes that are not worth prefetching
 GEMM_FEWEST_CHANNELS = 16  # below this, one tap is too short a run for the tile's loop
+GEMM_ROWS_TO_PACK_AHEAD = 256  # with so many, a computed matrix is packed once, and not for each block of them
+GEMM_CACHE_BYTES_PER_DEPTH = 512  # which leaves room for blocks of ten tiles
 GEMM_DEPTH_STEP = 16  # slices of the channels begin on a cache line
 BFLOAT16_FEWEST_COLUMNS = 8  # with fewer, it gains nothing
 CODES_PREFETCH_BYTES = 2048  # memory answers in the time that so many codes take
@@ -83,6 +85,7 @@ WINOGRAD_FEWEST_CHANNELS = 16  # with fewer, the transforms outweigh the product
 WINOGRAD_TRANSFORM_COST = 3  # to load and store a value
 WINOGRAD_AXIS_COST = 5  # and to combine it along each axis
 WINOGRAD_RESULT_COST = 1.5  # of transforming a sum back, relative to transforming an input
+WINOGRAD_WEIGHT_COST = 3  # in vectors, to store a weight that a run has transformed
 WINOGRAD_MARGIN = 1.1  # by which it must beat direct convolution, which has smaller weights and errors
 WINOGRAD_SCALES = (0.25, 1.0, 4.0)  # of the expected pixels, if they are open; a patch must be good at all these
 WINOGRAD_FEWEST_TILES = 3  # register tiles in a block, so that the weights are reused
@@ -177,6 +180,7 @@ LARGEST_GENERATED_CONSTANT = 32 << 20  # bytes
 
 # Working memory.
 MOST_SLOT_WASTE = 16  # a buffer does not take a free slot that is more than so many times its size
+LEAST_OVERWRITTEN_BYTES = 1 << 20  # of state; for less, new arrays cost less than the pause before overwriting
 LEAST_RELEASED_BYTES = 32 << 20  # less than this is not worth giving back
 RUNS_BEFORE_RELEASE = 2  # in a row, that need under a quarter of it; this doubles each time that it was needed again
 MOST_RUNS_BEFORE_RELEASE = 256

@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper, parser
 
 from strida import InputError, ModelError, UnsupportedError, llm
 from strida.llm.checkpoint import open_checkpoint
+from strida.llm.sequence import Extension
 from strida.runtime.model import session_of
 from tests.llm.checkpoint_support import MODELS, TOKENS
 from tests.support import DEVICES, onnxruntime_answers, random
@@ -97,7 +98,8 @@ def test_forks_of_different_lengths_share_a_step(name):
     first.extend(TOKENS[:3])
     second = first.fork()
     second.extend(TOKENS[3:12])
-    assert_logits(model._decoder.extend([(first, TOKENS[3:4]), (second, TOKENS[12:13])]), want[[3, 12]])
+    predictions = model._decoder.extend([Extension(first, TOKENS[3:4]), Extension(second, TOKENS[12:13])])
+    assert_logits(np.concatenate([each.logits() for each in predictions]), want[[3, 12]])
 
 
 def test_a_short_context_takes_the_short_rotary_table():

@@ -193,3 +193,11 @@ def test_errors_name_their_cause(compiled):
         compiled(lambda x: torch.linalg.qr(x).R + torch.linalg.eigvalsh(x))(torch.eye(2))
     with pytest.raises(Exception, match="has no option 'thread'"):
         compiled(torch.neg, options={"thread": 1})(torch.eye(2))
+
+
+def test_vmap_is_carried_out(compiled):
+    def function(x, y):
+        return torch.vmap(lambda row, scale: (row * scale).cumsum(0) + row @ row, (1, 0))(x, y)
+
+    x, y = torch.randn(4, 3), torch.randn(3)
+    assert_close(compiled(function, fullgraph=True)(x, y), function(x, y))

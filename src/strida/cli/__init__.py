@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import strida
-from strida.cli import chatting, converting, examining, running, system, terminal
+from strida.cli import chatting, converting, examining, running, system, terminal, training
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -24,6 +24,7 @@ for command in (
     converting.convert,
     converting.quantize,
     converting.export,
+    training.train,
     system.devices,
     system.cache,
 ):
@@ -42,7 +43,7 @@ def _strida(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Runs, examines and converts ONNX, TFLite, Circle and .mnn models."""
+    """Runs, examines, converts and trains ONNX, TFLite, Circle and .mnn models."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -22,7 +22,7 @@ def convert(
     source: options.Source, output: Destination, shape: options.Shapes = None, as_json: options.Json = False
 ) -> None:
     """Write any model as standard ONNX."""
-    _check_destination(source, output)
+    check_destination(source, output)
     if output.exists() and Path(source).exists() and output.samefile(source):
         raise InputError(f"{output} is the model itself; write it to a new file")
     options.load_model(source, shape).save(output)
@@ -59,7 +59,7 @@ def quantize(
 ) -> None:
     """Make a model with 8- or 4-bit weights, or a full int8 one."""
     paths.check_order(source, [*(calibration or ()), *(samples or ())])
-    _check_destination(source, output)
+    check_destination(source, output)
     reader = InputReader(options.load_model(source, shape), size, mean, std)
     with terminal.progress_shown(), warnings.catch_warnings(action="ignore", category=UserWarning):
         typical, measured = _calls(reader, calibration), _calls(reader, samples)
@@ -121,7 +121,7 @@ def export(
         terminal.say(f"Plan: {plan}")
 
 
-def _check_destination(source: str, output: Path) -> None:
+def check_destination(source: str, output: Path) -> None:
     if "://" not in source and not Path(source).expanduser().exists() and output.is_file():
         raise InputError(f"{source} does not exist but {output} does; if they are swapped, put the new file after -o")
     paths.check_suffix(output, "an ONNX model, the only format that Strida writes", ".onnx")

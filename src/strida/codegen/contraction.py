@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from strida.codegen.operands import merged_axes, stays_inside, windows
+from strida.codegen.operands import merged_axes, stays_inside
+from strida.ir.padding import windows
 from strida.ir.primitives import Conv, MatMul, Window
 from strida.ir.sizes import Shape, product
 from strida.ir.tensor import Tensor

@@ -14,7 +14,7 @@ from strida.ir.lowered import Lowered, is_size_symbol
 from strida.ir.primitives import Loop, Measure, Update, Variable
 from strida.ir.sizes import Atom, Size, Sym, expected, maximum, measured_in, minimum, total, varies_in_run
 from strida.ir.tensor import IOTA, Buffer, Tensor
-from strida.passes.schedule import Checkpoint, Control, Group, Step, Transfer
+from strida.passes.schedule import Checkpoint, Commit, Control, Group, Step, Transfer
 
 _CPU = 0
 _MISFIT = Failure("misfit")
@@ -110,6 +110,9 @@ class _Assembler:
         for step in steps:
             if isinstance(step, Transfer):
                 self.transfer(step)
+                continue
+            if isinstance(step, Commit):
+                self.w.body += self.w.stop_words(Status.COMMIT)
                 continue
             self.switch_to(step.undo.device if isinstance(step, Checkpoint) else step.device)
             match step:

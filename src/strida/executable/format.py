@@ -48,6 +48,7 @@ class Status(enum.IntEnum):
     BOUND = enum.auto()
     FAILED = enum.auto()
     PAUSED = enum.auto()  # so that the run can be stopped
+    COMMIT = enum.auto()  # the last chance to stop it, as it is about to overwrite state
     SUBMIT = enum.auto()  # and nothing else
     GROW = enum.auto()  # the request is a slot, the bytes that it needs, and those that it must keep
     COPY = enum.auto()  # the request is a target and its device, a source and its device, and the bytes

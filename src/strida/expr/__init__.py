@@ -42,6 +42,7 @@ from strida.expr.elementwise import (
     tanh,
 )
 from strida.expr.expression import Expr
+from strida.expr.gradients import grad
 from strida.expr.layers import (
     avg_pool,
     batch_norm,
@@ -83,7 +84,7 @@ __all__ = [
     "Expr", "abs", "all", "any", "arange", "arccos", "arcsin", "arctan", "argmax", "argmin", "argsort", "astype",
     "avg_pool", "batch_norm", "broadcast_to", "call_python", "ceil", "clip", "concat", "cond", "const", "conv",
     "conv_transpose", "convert", "cos", "cosh", "cumsum", "elu", "erf", "exp", "expand_dims", "flatten", "floor",
-    "full", "gelu", "hardsigmoid", "hardswish", "input", "isinf", "isnan", "layer_norm", "leaky_relu", "log",
+    "full", "gelu", "grad", "hardsigmoid", "hardswish", "input", "isinf", "isnan", "layer_norm", "leaky_relu", "log",
     "log_softmax", "matmul", "max", "max_pool", "maximum", "mean", "min", "minimum", "ones", "op", "pad", "parameter",
     "prod", "relu", "reshape", "resize", "rms_norm", "round", "sigmoid", "sign", "silu", "sin", "sinh", "softmax",
     "softplus", "sort", "split", "sqrt", "squeeze", "stack", "sum", "swapaxes", "take_along_axis", "tan", "tanh",

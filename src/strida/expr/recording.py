@@ -47,9 +47,9 @@ def const(value: ArrayLike, dtype: DTypeLike | None = None, *, layout: Layout = 
     return record(traced, [AbstractValue(array.dtype, array.shape, array)], layout)[0]
 
 
-def borrowed(array: Array) -> Expr:
+def borrowed(array: Array, kind: str = CONSTANT) -> Expr:
     """A weight that is neither copied nor looked at until it is compiled, such as one in a mapped file."""
-    traced = TracedOp(CONSTANT, attributes={"value": array}, block=None)
+    traced = TracedOp(kind, attributes={"value": array}, block=None)
     return record(traced, [AbstractValue(array.dtype, array.shape)])[0]
 
 

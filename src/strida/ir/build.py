@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 from strida.errors import LimitError, ModelError
@@ -13,6 +13,7 @@ from strida.ir.regions import Region, compose
 from strida.ir.sizes import Size, product, running_totals, total
 from strida.ir.tensor import (
     IOTA,
+    Derivative,
     Iota,
     Map,
     Operand,
@@ -109,7 +110,24 @@ def mean(x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
 def softmax(x: Tensor, axis: int) -> Tensor:
     wide = x.widen()
     powers = apply("exp", wide - reduce("max", wide, [axis]))
-    return (powers / reduce("add", powers, [axis])).cast(x.dtype)
+    y = powers / reduce("add", powers, [axis])
+    return with_derivative(y, wide, lambda g, y: (g - reduce("add", g * y, [axis])) * y).cast(x.dtype)
+
+
+def with_derivative(y: Tensor, x: Tensor, rule: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """`y` is a new function of `x` alone, and `rule(g, y)` gives the gradient of `x` from its own."""
+    if isinstance(y.buffer, Map) and y.buffer.size == y.size:
+        y.buffer.derivative = Derivative(y.region, x, rule)
+    return y
+
+
+def watched(x: Tensor) -> Tensor:
+    """`x` in a buffer that nothing else reads and that is never constant, so that a gradient can be taken of it."""
+    if x.is_empty or not is_float(x.dtype):
+        return x
+    result = raw_map("watch", x.dtype, [x], x.region.memory_order())
+    result.buffer.constant = False
+    return result
 
 
 def scan(op: Combine, x: Tensor, axis: int) -> Tensor:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from strida.ir import guards
 from strida.ir.dtypes import BOOL, INT64
-from strida.ir.primitives import After, Branch, Loop, Measure, Variable, Write
+from strida.ir.primitives import After, Branch, ControlFlow, Loop, Measure, Variable, Write
 from strida.ir.regions import Region
 from strida.ir.sizes import Size, Sym, hint, maximum, measured_in, measured_symbol, minimum, varies_in_run
 from strida.ir.tensor import IOTA, Buffer, Scope, Tensor, constant, empty, placed
@@ -84,6 +84,7 @@ def branch(condition: Tensor, *sides: Callable[[], Sequence[Tensor]]) -> list[Te
             roots += [write for pair in zip(results[side_number], variables, strict=True) for write in _write(*pair)]
             roots += _assignment({symbol: pair[side_number] for symbol, pair in differing.items()})
     control = Branch(BOOL, (), (condition.reshape(()).copy(), *roots), scopes)
+    control.recipe = sides
     return _results(control, variables, {symbol: symbol for symbol in differing})
 
 
@@ -149,6 +150,7 @@ def _loop(
     if flag is not None:
         writes += _write(constant(True) if going is None else going.reshape(()), flag)
     control = Loop(BOOL, (), (*writes, *roots), scope, counter, trips, flag, swaps, tuple(stacks))
+    control.recipe = body, initial, trips, going
     last: dict[Sym, Size] = {length: length for length in lengths.values()}
     if stacks and isinstance(count, Sym) and count is not trips:
         last[count] = counter
@@ -212,7 +214,7 @@ def _written(x: Tensor, target: Tensor) -> list[Tensor]:
     return [] if x.is_empty else [Write(x.dtype, (), (x,), target).tensor]
 
 
-def _results(control: Buffer, variables: Sequence[Variable], last: dict[Sym, Size]) -> list[Tensor]:
+def _results(control: ControlFlow, variables: Sequence[Variable], last: dict[Sym, Size]) -> list[Tensor]:
     """Sizes that changed inside get new symbols, so that what is expected of the results is checked only of them."""
     final = {symbol: measured_symbol("n", *next(iter(measured_in(symbol))).bounds) for symbol in last}
     _measures.get().extend(_assignment({final[symbol]: size for symbol, size in last.items()}, control))
@@ -221,4 +223,5 @@ def _results(control: Buffer, variables: Sequence[Variable], last: dict[Sym, Siz
         shape = tuple(final.get(size, size) if isinstance(size, Sym) else size for size in variable.shape)
         after = After(variable.dtype, shape, (control.tensor,), variable).tensor
         results.append(empty(shape, variable.dtype) if after.is_empty else after)
+    control.results = results
     return results

@@ -10,10 +10,12 @@ from strida.ir.dtypes import Array, DType
 
 OPSET = 23  # the ONNX version that translated and hand-built graphs speak
 
-# Strida has two operators of its own. `While` has the graph attributes `cond` and `body`. Both take the
+# Strida has three operators of its own. `While` has the graph attributes `cond` and `body`. Both take the
 # node's inputs; `cond` gives one boolean and `body` the next values. Saving turns it into ONNX's Loop.
 OWN_DOMAIN = "strida"
 CALL_PYTHON = "CallPython"  # calls its attribute `function`, which gives what `results` declares; it cannot be saved
+GRADIENT = "Gradient"  # of the sum of its first input, with respect to each other one; it is saved as ONNX's own
+TRAINING = "ai.onnx.preview.training"
 ML = "ai.onnx.ml"  # the domain of classical models
 
 # The metadata entry that holds the file's own value for each input size that was opened, as a JSON object.

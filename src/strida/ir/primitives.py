@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from strida.ir.regions import Region
 from strida.ir.sizes import Shape, Size, Sym, product
@@ -108,7 +108,6 @@ class Update(Buffer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.storage: Buffer | None = None  # whose memory it takes over
         self.constant &= not any(isinstance(size, Sym) for size in (*self.target.strides, self.target.offset))
 
 
@@ -180,23 +179,29 @@ class Write(Buffer):
     target: Tensor
 
 
-@dataclass(eq=False, repr=False)
-class Branch(Buffer):
-    """Runs the first scope if its first operand is true, else the second. The other operands are their roots."""
+class ControlFlow(Buffer):
+    """For its gradient, it keeps the functions that built it and the tensors that it gave."""
 
     pure: ClassVar[bool] = False
+    recipe: Any = None
+    results: Sequence[Tensor] = ()
+
+
+@dataclass(eq=False, repr=False)
+class Branch(ControlFlow):
+    """Runs the first scope if its first operand is true, else the second. The other operands are their roots."""
+
     scopes: tuple[Scope, Scope]
 
 
 @dataclass(eq=False, repr=False)
-class Loop(Buffer):
+class Loop(ControlFlow):
     """Runs `body` while `counter < trips` and `going` holds, swapping each pair of variables after every trip.
 
     Its operands are the Writes before it and the roots of its body. The body reads the first variable of a pair and
     writes the second, so all carried values change together. Afterwards the counter holds the number of trips.
     """
 
-    pure: ClassVar[bool] = False
     body: Scope
     counter: Sym
     trips: Size | None

@@ -76,7 +76,8 @@ class Printer:
         return _literal(value) if isinstance(value, np.ndarray) else str(value)
 
     def call(self, buffer: Buffer) -> str:
-        details = {each.name: getattr(buffer, each.name) for each in fields(buffer) if each.name not in _COMMON_FIELDS}
+        own = (each for each in fields(buffer) if each.name not in _COMMON_FIELDS)
+        details = {each.name: value for each in own if (value := getattr(buffer, each.name)) is not each.default}
         kind = details.pop("op") if isinstance(buffer, Map) else type(buffer).__name__
         # The rest of a branch's or a loop's operands are the lines that stand inside it.
         operands = buffer.operands[: int(isinstance(buffer, Branch))] if scopes_of(buffer) else buffer.operands

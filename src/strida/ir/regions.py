@@ -99,7 +99,7 @@ def compose(outer: Region, inner: Region) -> Region | None:
         return None
     # A position in `inner` is a mixed-radix number. Each axis of `outer` must move one digit and never carry.
     weights = Region.dense([size for size, _ in digits]).strides
-    start = _digits_of(outer.offset, weights)
+    start = digits_of(outer.offset, weights)
     low, high = list(start), list(start)
     axes: list[tuple[Size, Size]] = []
     pending = outer.merged().axes
@@ -129,7 +129,7 @@ def compose(outer: Region, inner: Region) -> Region | None:
     return Region.of(axes[::-1], offset)
 
 
-def _digits_of(position: Size, weights: Shape) -> list[Size]:
+def digits_of(position: Size, weights: Shape) -> list[Size]:
     """They add up to `position` in every call, as the last takes all that remains. They may exceed their radix."""
     digits: list[Size] = []
     for weight in weights[:-1]:

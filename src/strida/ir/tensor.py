@@ -7,7 +7,7 @@ memory order of its operands, so a layout such as channels-last spreads from the
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, fields, replace
@@ -36,6 +36,7 @@ BITWISE = frozenset({"not", "and", "or", "xor", "shl", "shr"})
 #   copy(x), cast(x), bitcast(x), where(condition, a, b)
 #   dequantize(q, scale, zero)   (q - zero) * scale in float32, kept whole so that integer kernels can find it
 #   check_index(index, size, n)  the index, plus n if it is negative; if that is not within the size, it fails the run
+#   watch(x)                     a buffer of x's own for a gradient to be taken of; the first pass removes it
 #   gather(source, offset)       the element that lies `offset` further along source's buffer
 
 
@@ -90,6 +91,7 @@ class Buffer:
     pure: ClassVar[bool] = True  # the same operands always give the same content
     overhangs: ClassVar[bool] = False  # its operands' views may reach past their buffers, where it does not read
     stored_bytes = 0  # of the weights behind a constant
+    is_recomputed = False  # by the backward pass, so it must not be merged with its original
 
     dtype: DType
     shape: Shape
@@ -98,6 +100,8 @@ class Buffer:
     def __post_init__(self) -> None:
         self.scope, self.origin = _place.get()
         self.size = product(self.shape)
+        self.storage: Buffer | None = None  # whose memory it takes over
+        self.derivative: Derivative | None = None
         self.constant: bool = self.pure and isinstance(self.size, int) and all(x.is_constant for x in self.operands)
         if self.constant and self.operands:
             self.stored_bytes = min(sum(x.buffer.stored_bytes for x in self.operands), 2**40)
@@ -121,6 +125,14 @@ class Buffer:
     @property
     def flops(self) -> Size:
         return 0
+
+
+class Derivative(NamedTuple):
+    """A shorter way back than through each step, from the gradient of a buffer's `region` to that of `source`."""
+
+    region: Region
+    source: Tensor
+    rule: Callable[[Tensor, Tensor], Tensor]  # it gets that gradient, and the values
 
 
 def attributes(buffer: Buffer) -> tuple[Any, ...]:

@@ -13,12 +13,13 @@ from strida.llm.generation.batch import Batch
 from strida.llm.generation.options import Options, Settings, is_whole, settle
 from strida.llm.generation.reply import Reply
 from strida.llm.generation.request import Request
+from strida.llm.sequence import Decoder, Sequence
 from strida.llm.text.assets import Assets
 from strida.llm.text.streaming import TextStream
 
 if TYPE_CHECKING:
     from strida.llm.generation.schema import SchemaCompiler
-    from strida.llm.sequence import Decoder, Sequence
+    from strida.runtime.model import Model
 
 Messages: TypeAlias = abc.Sequence[Mapping[str, Any]]
 Ids: TypeAlias = abc.Sequence[int]
@@ -177,6 +178,29 @@ class LanguageModel:
         from strida.llm.generation.schema import SchemaCompiler
 
         return SchemaCompiler(self._assets.tokenizer_for("json_schema"), self.vocabulary, self._assets.end_tokens)
+
+
+def decoder_of(model: LanguageModel) -> Decoder:
+    """This and the next two are the way in for training."""
+    return model._decoder
+
+
+def with_model(model: LanguageModel, compiled: Model) -> LanguageModel:
+    return LanguageModel(Decoder(compiled, model.context, model.vocabulary), model._assets)
+
+
+def example_tokens(model: LanguageModel, prompt: Any, reply: Any) -> tuple[list[int], int]:
+    """Their tokens together, and the place of the first to be learnt. A reply in words ends as the model's do."""
+    tokens = model._encode(_plain(prompt), Settings())
+    first, assets = 1 if reply is None else len(tokens), model._assets
+    if isinstance(reply, str):
+        reply = [*assets.tokenizer_for("text").encode(reply, framed=False), *assets.end_of_turn]
+    tokens = model._checked([*tokens, *(() if reply is None else _plain(reply))], "an example")
+    if not 0 < first < len(tokens) <= model.context:
+        raise InputError(
+            f"an example needs from 2 to {model.context:,} tokens, with some to learn; one has {len(tokens):,}"
+        )
+    return tokens, first
 
 
 def _plain(prompt: Any) -> str | list[Any]:

@@ -13,6 +13,7 @@ import numpy as np
 from strida import expr as E
 from strida.expr import Expr
 from strida.expr.assembly import graph_of
+from strida.expr.dimensions import Dim
 from strida.ir.graph import Graph, Node
 from strida.ir.graph_builder import Names
 from strida.ir.rename import all_names, inline
@@ -44,7 +45,7 @@ def _proposals(logits: Expr, draws: Expr) -> Expr:
     return E.where(is_kept & (abs(peak) < np.inf), token, -1 - token)[:, 0]
 
 
-def _gumbel(seed: Expr, count: int | Expr) -> Expr:
+def _gumbel(seed: Expr, count: Dim) -> Expr:
     """Noise under which the largest logit is a draw from their softmax. It depends on nothing else in the batch."""
     bits = _mixed(_mixed(seed.astype("uint32")) + _mixed(E.arange(count).astype("uint32")))
     share = (bits.astype("float32") + 0.5) * 2.0**-32

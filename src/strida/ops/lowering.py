@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,11 +10,12 @@ import numpy as np
 
 from strida.errors import ModelError, UnsupportedError
 from strida.ir import flow, guards
+from strida.ir.build import watched
 from strida.ir.dtypes import FLOAT32, STRING, Array, ValueMap
-from strida.ir.graph import Graph, Node, TensorInfo
+from strida.ir.graph import GRADIENT, OWN_DOMAIN, Graph, Node, TensorInfo
 from strida.ir.guards import NeedsValue, static
 from strida.ir.sizes import varies_in_run
-from strida.ir.tensor import Tensor, constant, placed
+from strida.ir.tensor import Tensor, constant, current_scope, placed
 from strida.ops import functions
 from strida.ops.blame import blaming
 from strida.ops.context import Context, NeedsHost, current
@@ -37,10 +38,14 @@ class GraphAnalysis:
         self.foldable: dict[str, int] = {}  # the index of the node that makes each, from constants alone
         self.last_use: dict[str, int] = {}
         self._inner: dict[Graph, GraphAnalysis] = {}
+        gradients = (x for part in graph.walk() for x in part.nodes if (x.domain, x.op) == (OWN_DOMAIN, GRADIENT))
+        self.watched: set[str] = {name for node in gradients for name in node.inputs[1:]}
+        self.watched |= outer.watched if outer else set()
         for index, node in enumerate(graph.nodes):
             reads, lowering = node.reads(), lowering_of(node)
             self.last_use |= dict.fromkeys(reads, index)
-            if lowering and not lowering.random and not node.subgraphs() and all(map(self.is_constant, reads)):
+            is_fixed = all(map(self.is_constant, reads)) and self.watched.isdisjoint(reads)
+            if lowering and not lowering.random and not node.subgraphs() and is_fixed:
                 self.foldable |= {name: index for name in node.outputs if name}
         self.last_use |= {info.name: len(graph.nodes) for info in graph.outputs}
 
@@ -69,6 +74,14 @@ class Environment:
         self.caller = caller  # in a function's body: the model's own node, which stands for all the nodes here
         self.outer = outer or (Environment(analysis.outer, feed) if analysis.outer else None)
         self.tensors: dict[str, Tensor] = {}
+        self.scope = current_scope()
+
+    def _define(self, names: Iterable[str], tensors: Iterable[Tensor]) -> None:
+        for name, x in zip(names, tensors, strict=False):
+            if name in self.analysis.watched:
+                with placed(scope=self.scope):
+                    x = watched(x)
+            self.tensors[name] = x
 
     def __getitem__(self, name: str) -> Tensor:
         analysis = self.analysis
@@ -77,11 +90,11 @@ class Environment:
         if name not in analysis.defined and self.outer:
             return self.outer[name]
         if name in analysis.weights:
-            self.tensors[name] = constant(analysis.weights[name], identity=f"{analysis.path}:{name}")
+            self._define([name], [constant(analysis.weights[name], identity=f"{analysis.path}:{name}")])
         elif name in analysis.foldable:
             self._fold(name)
         else:
-            self.tensors[name] = self.feed(name)
+            self._define([name], [self.feed(name)])
         return self.tensors[name]
 
     def _fold(self, name: str) -> None:
@@ -99,7 +112,7 @@ class Environment:
                 except NeedsHost:
                     node = nodes[index]
                     arrays = run_on_host(node, [value_of(self[name]) if name else None for name in node.inputs])
-                    self.tensors.update(zip(node.outputs, map(constant, arrays), strict=False))
+                    self._define(node.outputs, map(constant, arrays))
 
     def lower(self, index: int) -> None:
         """Lowers one node. Raises NeedsValue or NeedsHost if the plan has to end before it."""
@@ -117,14 +130,14 @@ class Environment:
             return Environment(analysis, self.feed, self if label else None, caller).call(arguments)
 
         current().graphs = self.analysis.graphs
-        self.tensors.update(zip(node.outputs, lower_node(node, inputs, inline, self.caller), strict=False))
+        self._define(node.outputs, lower_node(node, inputs, inline, self.caller))
 
     def call(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         """Lowers the whole graph in one piece. A plan cannot end inside it, so then the host must run it."""
         graph, context = self.analysis.graph, current()
         if len(arguments) != len(graph.inputs):
             raise ModelError(f'the subgraph "{graph.name}" takes {len(graph.inputs)} inputs, not {len(arguments)}')
-        self.tensors.update(zip((info.name for info in graph.inputs), arguments, strict=True))
+        self._define((info.name for info in graph.inputs), arguments)
         first, context.first = context.first, False
         try:
             for index, node in enumerate(graph.nodes):

@@ -1,6 +1,7 @@
 """Lets an Update write into its base, where nothing reads the base afterwards.
 
 State may be such a base too. Its old elements are then saved first, so that a run which ends badly can put them back.
+Large state that changes as a whole, as an optimiser's does, is instead overwritten last, once nothing can fail.
 """
 
 from __future__ import annotations
@@ -9,11 +10,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
+from strida import tuning
 from strida.ir.primitives import Input, Loop, Update, Variable
-from strida.ir.tensor import Buffer, Iota, Tensor
+from strida.ir.sizes import expected
+from strida.ir.tensor import Buffer, Iota, Map, Tensor
 from strida.passes.formula import Formula
 from strida.passes.rewrite import is_whole
-from strida.passes.schedule import Checkpoint, Control, Group, Step, Transfer, storage_of, walk
+from strida.passes.schedule import Checkpoint, Commit, Control, Group, Step, Transfer, storage_of, walk
 
 
 def update_in_place(
@@ -21,15 +24,49 @@ def update_in_place(
 ) -> None:
     """Changes `steps`. `state` gives, for each result that is new state, the input that holds the old."""
     on_state = {update for result, old in state.items() for update in _chain(result, old)}
+    last = _overwriting(steps, state)
+    steps[:] = [*(step for step in steps if step not in last), *last]
     _alias(steps, None, set(results), on_state)
-    if rolls_back:
-        steps[:] = [each for step in steps for each in (*_saving(step), step)]
+    end = steps.index(next(iter(last))) if last else len(steps)
+    saving = [each for step in steps[:end] for each in (*(_saving(step) if rolls_back else ()), step)]
+    steps[:] = [*saving, Commit(), *steps[end:]] if last else saving
     for control in (step for step in walk(steps) if isinstance(step, Control)):
         loop = control.primitive if isinstance(control.primitive, Loop) else None
         for block in control.blocks:
             _alias(block, loop, set(), set())
             if loop:
                 _drop_idle_swaps(block, loop)
+
+
+def _overwriting(steps: list[Step], state: Mapping[Buffer, Input]) -> dict[Group, None]:
+    """The kernels that can wait for all others, and then write each element of state where they have read it."""
+    last = {step: None for step in steps if isinstance(step, Group) and _maps_state(step, state)}
+    readers: dict[Buffer, list[Step]] = defaultdict(list)
+    for step in steps if last else ():
+        for buffer in _reads(step):
+            readers[buffer].append(step)
+    times = {step: time for time, step in enumerate(steps)}
+
+    def can_wait(step: Group) -> bool:
+        sees_new = any(reader in last and times[reader] > times[step] for reader in readers[state[step.write.buffer]])
+        return not sees_new and all(reader in last for reader in readers[step.write.buffer])
+
+    while misfits := [step for step in last if not can_wait(step)]:
+        last = {step: None for step in last if step not in misfits}
+    if sum(expected(step.write.size) * step.write.dtype.itemsize for step in last) < tuning.LEAST_OVERWRITTEN_BYTES:
+        return {}
+    for step in last:
+        step.write.buffer.storage = state[step.write.buffer]
+    return last
+
+
+def _maps_state(step: Group, state: Mapping[Buffer, Input]) -> bool:
+    new, old = step.write.buffer, state.get(step.write.buffer)
+    if old is None or not isinstance(new, Map) or step.anchor or step.inner or new.size != old.size:
+        return False
+    reads = [x.region for x in step.formula.reads if x.buffer is old]
+    is_safe = not any(term.op in ("gather", "check_index") for term in step.formula.terms)
+    return is_safe and bool(reads) and all(region == step.write.region for region in reads)
 
 
 def _chain(result: Buffer, old: Input) -> list[Update]:

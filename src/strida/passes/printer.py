@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from strida.ir.printer import Printer, formula_text
 from strida.ir.tensor import Buffer
-from strida.passes.schedule import Checkpoint, Control, Group, Step, storage_of
+from strida.passes.schedule import Checkpoint, Commit, Control, Group, Step, storage_of
 
 
 def steps_text(steps: Sequence[Step], missed: Mapping[Buffer, str], printer: Printer) -> str:
@@ -23,6 +23,8 @@ def _lines(steps: Sequence[Step], printer: Printer, indent: str) -> Iterator[str
             yield indent + _kernel(step, printer)
         elif isinstance(step, Checkpoint):
             yield f"{indent}if the run fails from here on: {_kernel(step.undo, printer)}"
+        elif isinstance(step, Commit):
+            yield f"{indent}from here on, the run cannot be stopped"
         elif isinstance(step, Control):
             yield indent + printer.call(step.primitive)
             for number, block in enumerate(step.blocks):

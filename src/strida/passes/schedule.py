@@ -88,7 +88,12 @@ class Checkpoint:
     undo: Group
 
 
-Step: TypeAlias = Group | Control | Transfer | Checkpoint
+@dataclass(eq=False)
+class Commit:
+    """The rest overwrites state for good. None of it can fail, and the run can no longer be stopped."""
+
+
+Step: TypeAlias = Group | Control | Transfer | Checkpoint | Commit
 
 
 def walk(steps: Sequence[Step]) -> Iterator[Step]:
@@ -106,6 +111,4 @@ def groups_in(steps: Sequence[Step]) -> Iterator[Group]:
 
 def storage_of(buffer: Buffer) -> Buffer:
     """The buffer whose memory holds this one."""
-    if isinstance(buffer, Update):
-        return buffer.storage or buffer
-    return buffer.variable if isinstance(buffer, After) else buffer
+    return buffer.variable if isinstance(buffer, After) else buffer.storage or buffer

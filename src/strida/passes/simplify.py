@@ -22,10 +22,12 @@ def share_duplicates(results: Sequence[Tensor]) -> list[Tensor]:
     seen: dict[Any, Buffer] = {}
 
     def rule(buffer: Buffer) -> Tensor | None:
+        if isinstance(buffer, Map) and buffer.op == "watch":  # all gradients have been taken
+            return buffer.operands[0]
         if isinstance(buffer, Constant) and buffer.array.nbytes <= tuning.SHARED_CONSTANT_BYTES:
             key: Any = buffer.dtype, buffer.shape, buffer.array.tobytes()
         elif buffer.pure and buffer.operands:
-            key = attributes(buffer), buffer.operands, buffer.constant or buffer.scope
+            key = attributes(buffer), buffer.operands, buffer.constant or buffer.scope, buffer.is_recomputed
         else:
             return None
         first = seen.setdefault(key, buffer)

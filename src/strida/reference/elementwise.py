@@ -35,6 +35,7 @@ def cast(x: Array, dtype: DType) -> Array:
 
 FUNCTIONS: dict[str, Callable[..., Array]] = {
     "copy": lambda x: x,
+    "watch": lambda x: x,
     "neg": np.negative,
     "abs": np.abs,
     "not": np.invert,

@@ -196,6 +196,8 @@ class Execution:
                 self.paused(status)
             if stoppable:
                 self.run.poll()
+            if status == Status.COMMIT:
+                self.run.commit()
             if self.binding.pool_address:
                 self.program.pool.wake(self.program.native)
             status = self.interpret()
@@ -214,7 +216,7 @@ class Execution:
             self.download(device, [])
         if status == Status.FAILED:
             raise error_of(self.executable, words[Register.FAILURE :])
-        if observer is not None and not words[Register.TASK]:
+        if observer is not None and status == Status.PAUSED and not words[Register.TASK]:
             seconds, symbols = time.perf_counter() - self.started, self.executable.symbols
             step = self.program.steps[self.executable.launches[words[Register.LAST_LAUNCH]]]
             observer(step, {name: words[register] for name, register in symbols.items()}, self.started, seconds)

@@ -13,7 +13,7 @@ from strida.ir.graph import Graph, TensorInfo
 from strida.runtime.inputs import describe
 from strida.runtime.run import Event, Run
 from strida.runtime.session import Session
-from strida.runtime.state import State
+from strida.runtime.state import State, Variables
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,15 @@ def session_of(model: Model) -> Session:
     return model._session
 
 
+def remade(model: Model, graph: Graph, variables: Variables | None = None) -> Model:
+    """Another graph, with the model's options. It may keep its state among these variables."""
+    return model._remake(graph) if variables is None else model._remake(graph, variables=variables)
+
+
 class Model:
     """A loaded model. Make one with `strida.load` or `strida.build`; call it from any number of threads."""
 
-    def __init__(self, session: Session, remake: Callable[[Graph], Model]) -> None:
+    def __init__(self, session: Session, remake: Callable[..., Model]) -> None:
         self._session, self._compiled = session, session.compiled
         self._remake = remake  # loads a graph with this model's options
 

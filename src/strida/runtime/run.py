@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Literal, Protocol, TypeAlias
 
+from strida.devices.guarded import interrupt_postponed
 from strida.errors import LimitError, Stopped
 from strida.executable.steps import StepInfo
 
@@ -32,6 +33,7 @@ class Run:
     stays_on_device = False  # an input came from the device's memory, and the results are left there
     ended = 0.0
     observer: Observer | None = None
+    committed: ExitStack | None = None  # Ctrl-C waits until the session, with all the new state, closes it
 
     def __init__(
         self, token: CancellationToken, memory_limit: int, timeout: float | None = None, stop: Event | None = None
@@ -42,10 +44,16 @@ class Run:
 
     def poll(self) -> None:
         """To be called every few hundredths of a second. Being back in Python also lets Ctrl-C through."""
+        if self.committed:
+            return
         if self.token.count != self.count or (self.stop is not None and self.stop.is_set()):
             raise Stopped("the run was cancelled")
         if self.timeout is not None and time.perf_counter() - self.started > self.timeout:
             raise Stopped(f"the run took longer than its timeout of {self.timeout} s")
+
+    def commit(self) -> None:
+        self.committed = ExitStack()
+        self.committed.enter_context(interrupt_postponed())
 
     @contextmanager
     def span(self, kind: Literal["host", "call"], label: str) -> Iterator[None]:

@@ -121,6 +121,8 @@ class Session:
             variables.values.update(zip(self.compiled.initial_state, results[len(self.output_names) :]))  # noqa: B905
         finally:
             variables.lock.release()
+            if run.committed:
+                run.committed.close()
         return results, shapes
 
     def _run(

@@ -18,9 +18,12 @@ _HALVES = {"float16": "fp16", "bfloat16": "bf16"}
 
 def in_aten(module: torch.fx.GraphModule) -> AtenGraph:
     fakes = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
-    for part in module.modules():
-        if isinstance(part, torch.fx.GraphModule):
-            _apply_autocast(part)
+    parts = [part for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
+    for part in parts:
+        _apply_autocast(part)
+    # It is the dispatcher that carries out `vmap` and its kin, so they can only be traced beneath it.
+    modules = {getattr(node.target, "__module__", None) or "" for part in parts for node in part.graph.nodes}
+    is_transformed = any("_functorch" in name for name in modules)
 
     def run(*args: Any) -> Any:
         """Dynamo wraps a float that may change in a tensor. Given its symbol, an operator can guard its value."""
@@ -30,7 +33,7 @@ def in_aten(module: torch.fx.GraphModule) -> AtenGraph:
         return module(*args)
 
     with torch.set_grad_enabled(torch.is_grad_enabled()):  # the graph may leave another mode behind
-        return aten_graph(traced(run, fakes), keep_fakes=True)
+        return aten_graph(traced(run, fakes, not is_transformed), keep_fakes=True)
 
 
 def precision_of(graph: AtenGraph) -> str:

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError, EncodeError
 from strida.errors import LimitError, ModelError
 from strida.formats.files import ModelFile
 from strida.formats.onnx import quantization as onnx_quantization
+from strida.formats.onnx.gradients import read_gradients
 from strida.formats.onnx.labels import number_classes
 from strida.ir.graph import Graph
 from strida.limits import MAX_NESTING
@@ -52,4 +53,5 @@ def read(file: ModelFile) -> Graph:
     graph.outputs = [info for info in graph.outputs if info.name not in extra]
     onnx_quantization.restore(graph)
     number_classes(graph)
+    read_gradients(graph)
     return graph

@@ -14,10 +14,11 @@ from onnx import TensorProto, helper
 
 from strida.errors import InputError, LimitError, UnsupportedError
 from strida.formats.onnx import quantization as onnx_quantization
+from strida.formats.onnx.gradients import standard_gradients
 from strida.formats.onnx.opsets import Upgrader
 from strida.formats.onnx.reader import STATE_KEY
 from strida.ir.dtypes import BOOL, INT64, STRING, Array
-from strida.ir.graph import CALL_PYTHON, OWN_DOMAIN, Graph, Node, TensorInfo
+from strida.ir.graph import CALL_PYTHON, GRADIENT, OWN_DOMAIN, Graph, Node, TensorInfo
 from strida.ir.graph_builder import Names
 from strida.ir.rename import all_names, inline
 from strida.proto.encoding import Encoder
@@ -94,7 +95,10 @@ class _Writer(Encoder):
         for node in nodes:
             if (node.domain, node.op) == (OWN_DOMAIN, CALL_PYTHON):
                 raise UnsupportedError(f"{node.label} calls a Python function, which a file cannot hold")
-            into.nodes.append(self.while_as_loop(node, into) if node.domain == OWN_DOMAIN else node)
+            if (node.domain, node.op) == (OWN_DOMAIN, GRADIENT):
+                into.nodes += standard_gradients(node, into)
+            else:
+                into.nodes.append(self.while_as_loop(node, into) if node.domain == OWN_DOMAIN else node)
 
     def while_as_loop(self, node: Node, around: Graph) -> Node:
         """Loop has no condition graph, so the test is copied before the loop and to the end of its body."""

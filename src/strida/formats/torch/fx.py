@@ -35,9 +35,9 @@ def array_of(tensor: torch.Tensor) -> Array:
     return np.from_dlpack(tensor.view(getattr(torch, f"int{8 * dtype.itemsize}"))).view(dtype)
 
 
-def traced(function: Any, fakes: list[Any]) -> torch.fx.GraphModule:
-    """Traces above PyTorch's dispatcher, as `torch.export` does, where attention and linear layers are still whole."""
-    return make_fx(function, tracing_mode="symbolic", pre_dispatch=True, _allow_non_fake_inputs=True)(*fakes)
+def traced(function: Any, fakes: list[Any], pre_dispatch: bool = True) -> torch.fx.GraphModule:
+    """By default above PyTorch's dispatcher, as `torch.export` does, where attention and linear layers are whole."""
+    return make_fx(function, tracing_mode="symbolic", pre_dispatch=pre_dispatch, _allow_non_fake_inputs=True)(*fakes)
 
 
 def aten_graph(module: torch.fx.GraphModule, keep_fakes: bool = False) -> AtenGraph:

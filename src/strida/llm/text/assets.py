@@ -53,6 +53,13 @@ class Assets(ABC):
         return frozenset(self._read_end_tokens())
 
     @lazy
+    def end_of_turn(self) -> list[int]:
+        """The one of those that the chat template writes, or else the first. It is empty if there are none."""
+        tokens, sources = self._read_end_tokens(), "".join(self._read_templates().values())
+        special = {token: text for text, token in self.tokenizer.special.items()} if self.tokenizer else {}
+        return [*(token for token in tokens if special.get(token, "\0") in sources), *tokens][:1]
+
+    @lazy
     def defaults(self) -> Mapping[str, Any]:
         """The options of `generate` that the model's makers recommend."""
         return {name: value for name, value in self._read_defaults().items() if value is not None}

@@ -161,7 +161,7 @@ def selu(x: Tensor, *, alpha: float = 1.67326319217681884765625, gamma: float = 
 
 @operator("Celu", widen=True)
 def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return apply("max", x, 0) + apply("min", apply("expm1", x / alpha) * alpha, 0)
+    return build.where(x > 0, x, apply("expm1", x / alpha) * alpha)
 
 
 @operator("HardSigmoid", widen=True)
@@ -181,7 +181,8 @@ def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @operator("Softplus", widen=True)
 def softplus(x: Tensor) -> Tensor:
-    return apply("max", x, 0) + apply("log1p", apply("exp", -apply("abs", x)))
+    y = apply("max", x, 0) + apply("log1p", apply("exp", -apply("abs", x)))
+    return build.with_derivative(y, x, lambda g, y: g * apply("sigmoid", x))  # which its parts lack at 0
 
 
 @operator("Softsign", widen=True)

@@ -206,7 +206,7 @@ class Attempt:
             with k.when(self.get(Register.POOL).ne(0)):
                 threads.wake(self.pool.cast(_WORDS))
             status.store(self.interpret())
-            k.leave_if(status.load().ne(format.Status.PAUSED))
+            k.leave_if(status.load().ne(format.Status.PAUSED) & status.load().ne(format.Status.COMMIT))
         return status.load()
 
     def deliver(self, new_state: Value) -> None:

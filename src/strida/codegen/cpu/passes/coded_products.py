@@ -11,10 +11,10 @@ from strida.codegen.cpu.target import Target
 from strida.codegen.cpu.templates.coded_gemm import CodedGemm, RoundedRows
 from strida.codegen.cpu.templates.coded_tile import record_bytes
 from strida.codegen.cpu.templates.tile import Tile
-from strida.codegen.operands import contiguous_rows, extended
 from strida.codegen.planes import packed
 from strida.ir import build
 from strida.ir.dtypes import FLOAT32, INT64, UINT8
+from strida.ir.padding import contiguous_rows, extended
 from strida.ir.primitives import MatMul
 from strida.ir.sizes import hint, product
 from strida.ir.tensor import Tensor

@@ -9,11 +9,11 @@ from strida.codegen.cpu.templates import amx
 from strida.codegen.cpu.templates.amx_gemm import AmxGemm
 from strida.codegen.cpu.templates.gemm import Gemm, Unpacking
 from strida.codegen.cpu.templates.tile import Tile
-from strida.codegen.operands import contiguous_rows, extended, padded_for
 from strida.ir import build, guards
 from strida.ir.dtypes import INT8, INT16, INT32, UINT8
+from strida.ir.padding import contiguous_rows, extended, padded_for
 from strida.ir.primitives import Conv, MatMul
-from strida.ir.sizes import Size, ceil_div, product
+from strida.ir.sizes import Size, ceil_div, expected, product
 from strida.ir.tensor import Tensor
 from strida.passes.contractions import is_kept_small
 from strida.passes.formula import Formula, unpacking
@@ -50,7 +50,7 @@ def convolve(op: Conv, tile: Tile) -> Tensor:
 
 
 def _gemm(op: MatMul | Conv, form: Contraction, fill: Tensor, tile: Tile) -> Tensor:
-    unpack, weights = _weights(form.right, tile, form.left.shape[-1])
+    unpack, weights = _weights(form.right, tile, form.left.shape[-1], product(form.rows))
     kind = AmxGemm if tile.product == "amx" else Gemm
     layout = form.batch, form.rows, form.window, form.batch_follows_rows, unpack
     return kind(op.dtype, form.shape, (form.left, fill, *weights), op.flops, tile, *layout).tensor.reshape(op.shape)
@@ -86,7 +86,7 @@ def _as_multiplied(left: Tensor, tile: Tile) -> tuple[Tensor, int]:
     return left, 0
 
 
-def _weights(right: Tensor, tile: Tile, run: Size) -> tuple[Unpacking, list[Tensor]]:
+def _weights(right: Tensor, tile: Tile, run: Size, rows: Size) -> tuple[Unpacking, list[Tensor]]:
     """Packed panels; or how to unpack them and from what, for a matrix that is compressed or made at run time.
 
     The depth is made of runs, along each of which the left operand is contiguous.
@@ -99,6 +99,8 @@ def _weights(right: Tensor, tile: Tile, run: Size) -> tuple[Unpacking, list[Tens
         return None, [panels(right if tile.packing == 4 else _as_multiplied(right, tile)[0], tile)]
     batched = right.rank - 2
     if not right.unbroadcast().is_constant:
+        if not batched and isinstance(right.size, int) and expected(rows) >= tuning.GEMM_ROWS_TO_PACK_AHEAD:
+            return None, [panels(right, tile)]
         return tuple(Formula.of(right).terms), [_by_panel(right, batched, tile)]
     if not batched and tile.product == "float32" and (coded := as_coded(right)):
         words = panels(coded.packed, tile._replace(product="vpdpbusd"))  # four bytes to a lane

@@ -18,11 +18,13 @@ from strida.codegen.cpu.templates.tile import DotKind, Tile
 from strida.codegen.key_shares import has_few_queries
 from strida.codegen.operands import in_memory, product_as_reduction
 from strida.errors import UnsupportedError
+from strida.ir import build
 from strida.ir.attention import Attention
 from strida.ir.dtypes import FLOAT32, FLOAT64, INT8, UINT8
 from strida.ir.estimates import may_reach
+from strida.ir.padding import contiguous_rows
 from strida.ir.primitives import Conv, MatMul, Pool, Scan, Sort, Suppress, Update
-from strida.ir.sizes import Size, expected, product
+from strida.ir.sizes import Size, exact_quotient, expected, product
 from strida.ir.tensor import Buffer, Map, Tensor
 from strida.passes.contractions import is_compressed
 from strida.passes.rewrite import rewrite
@@ -106,8 +108,23 @@ def _matmul(op: MatMul, target: Target) -> Tensor:
     reuse = product(size for size, stride in right.region.axes[:-2] if stride == 0) * op.shape[-2]
     worth_packing = right.unbroadcast().is_constant or (tile and may_reach(reuse, tile.rows // 2 + 1))
     if tile and worth_packing and op.shape[-1] != 1:
+        if piece := _piece_of_depth(op, tile):
+            count = left.shape[-1] // piece
+            left = contiguous_rows(left).reshape((*left.shape[:-1], count, piece)).move_axis(-2, -3)
+            right = right.reshape((*right.shape[:-2], count, piece, right.shape[-1]))
+            pieces = replace(op, shape=(*op.shape[:-2], count, *op.shape[-2:]), operands=(left, right))
+            return build.reduce("add", products.matmul(pieces, tile), [-3], keep=False)
         return _summed([products.matmul(part, tile) for part in _split_depth(op, tile)])
     return product_as_reduction(left, right, op.dtype)
+
+
+def _piece_of_depth(op: MatMul, tile: Tile) -> int | None:
+    """For a very deep product of two computed matrices, as a weight's gradient is: as much as stays in the cache."""
+    depth, longest = op.operands[0].shape[-1], tile.target.cache_bytes // tuning.GEMM_CACHE_BYTES_PER_DEPTH
+    is_tall = may_reach(op.shape[-2], tuning.GEMM_FEWEST_TILES * tile.rows)
+    if op.dtype != FLOAT32 or op.operands[1].buffer.constant or not is_tall or expected(depth) <= 4 * longest:
+        return None
+    return next((n for n in range(longest, longest // 8, -1) if exact_quotient(depth, n) is not None), None)
 
 
 def _conv(op: Conv, target: Target) -> Tensor:
@@ -117,8 +134,8 @@ def _conv(op: Conv, target: Target) -> Tensor:
     tile = _tile(op, op.shape[-1] // op.groups, target)
     if tile is None:
         raise UnsupportedError(f"{op.origin}: convolution of {op.operands[0].dtype} is not supported")
-    patch = winograd.cheapest_patch(op, tile) if weights.is_constant and not is_compressed(weights) else None
-    if patch:
+    is_plain = not is_compressed(weights) if weights.is_constant else isinstance(weights.size, int)
+    if is_plain and (patch := winograd.cheapest_patch(op, tile)):
         return winograd.convolve(op, tile, patch)
     return _summed([products.convolve(part, tile) for part in _split_depth(op, tile)])
 

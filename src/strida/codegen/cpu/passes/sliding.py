@@ -11,10 +11,11 @@ from dataclasses import replace
 from strida import tuning
 from strida.codegen.cpu.target import Target
 from strida.codegen.cpu.templates.stencil import Stencil
-from strida.codegen.operands import channel_per_output, contiguous_rows, padded_for, windows, with_spatial_axes
+from strida.codegen.operands import channel_per_output, with_spatial_axes
 from strida.ir import build, guards
 from strida.ir.dtypes import BOOL, INT32
 from strida.ir.estimates import may_reach
+from strida.ir.padding import contiguous_rows, spread_out
 from strida.ir.primitives import Conv, Pool, Window
 from strida.ir.sizes import Size, product
 from strida.ir.tensor import Tensor
@@ -41,7 +42,7 @@ def convolve(op: Conv, target: Target) -> Tensor:
         image = channel_per_output(op) if weights.shape[-2] == 1 else image
         return _stencil(op, "dot", image, fill, (weights.cast(INT32) & 0xFFFF if op.dtype == INT32 else weights).copy())
     # One output for each group. The terms are [batch, pixels..., taps..., groups, depth].
-    spread, (*taps, depth, groups) = _spread(op, fill), weights.shape
+    spread, (*taps, depth, groups) = spread_out(op, fill), weights.shape
     pixels = spread.reshape((*spread.shape[:-1], groups, depth)).cast(op.dtype)
     terms = pixels * weights.move_axis(-1, -2).cast(op.dtype).copy()
     return build.reduce("add", terms, [*range(-2 - len(taps), -2), -1], keep=False)
@@ -54,7 +55,7 @@ def pool(op: Pool) -> Tensor:
         return _first_axis_last(op)
     if _fits_stencil(op.window) and op.dtype != BOOL and may_reach(op.shape[-1], tuning.STENCIL_FEWEST_CHANNELS):
         return _stencil(op, op.op, op.operands[0], fill)
-    return build.reduce(op.op, _spread(op, fill), range(-1 - len(kernel), -1), keep=False)
+    return build.reduce(op.op, spread_out(op, fill), range(-1 - len(kernel), -1), keep=False)
 
 
 def _first_axis_last(op: Pool) -> Tensor:
@@ -67,11 +68,6 @@ def _first_axis_last(op: Pool) -> Tensor:
 
     each = pooled_along(slice(1, None), op.operands[0].reshape((batch * slices, *rest)), batch * slices, *pooled)
     return pooled_along(slice(1), each.reshape((batch, slices, product(pooled))), batch, length, product(pooled))
-
-
-def _spread(op: Conv | Pool, fill: Tensor) -> Tensor:
-    sizes = op.shape[1:-1]
-    return windows(padded_for(op.operands[0], op.window, sizes, fill), op.window, sizes)
 
 
 def _stencil(op: Conv | Pool, kind: str, image: Tensor, fill: Tensor, *weights: Tensor) -> Tensor:

@@ -12,11 +12,11 @@ from strida.codegen.cpu.templates import amx
 from strida.codegen.cpu.templates.amx import SIDE, STEP
 from strida.codegen.kernel import maths
 from strida.codegen.kernel.ir import F32, U16, U32, Index, Value
-from strida.codegen.operands import contiguous_rows
 from strida.codegen.point import Epilogue, Point, fold_lanes
 from strida.ir import guards
 from strida.ir.attention import Attention
 from strida.ir.dtypes import FLOAT32
+from strida.ir.padding import contiguous_rows
 from strida.ir.sizes import ceil_div, product
 from strida.ir.tensor import Tensor
 from strida.ir.term import Term

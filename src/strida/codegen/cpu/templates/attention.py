@@ -17,9 +17,9 @@ from strida.codegen.cpu.target import Target
 from strida.codegen.cpu.templates.tile import Tile
 from strida.codegen.kernel import maths
 from strida.codegen.kernel.ir import F32, Index, Value
-from strida.codegen.operands import contiguous_rows
 from strida.codegen.point import Epilogue, Point, fold_lanes
 from strida.ir.attention import Attention
+from strida.ir.padding import contiguous_rows
 from strida.ir.sizes import Size, ceil_div, product
 from strida.ir.tensor import IOTA, Tensor
 from strida.ir.term import Term

@@ -16,16 +16,17 @@ import numpy as np
 
 from strida import tuning
 from strida.codegen.cpu.kernel import Kernel
-from strida.codegen.cpu.passes.products import panels
+from strida.codegen.cpu.passes.products import matmul, panels
 from strida.codegen.cpu.templates.cook_toom import Transform, transform
 from strida.codegen.cpu.templates.tile import Tile
 from strida.codegen.kernel.ir import F32, I64, Index, Value
-from strida.codegen.operands import contiguous_rows, with_spatial_axes
+from strida.codegen.operands import with_spatial_axes
 from strida.codegen.point import Epilogue
 from strida.ir import build, guards
 from strida.ir.dtypes import FLOAT32
 from strida.ir.estimates import ample
-from strida.ir.primitives import Conv, Window
+from strida.ir.padding import contiguous_rows
+from strida.ir.primitives import Conv, MatMul, Window
 from strida.ir.sizes import Shape, ceil_div, expected, product, round_up
 from strida.ir.tensor import Tensor, constant
 from strida.passes.schedule import Anchor, Group
@@ -78,6 +79,8 @@ def cheapest_patch(op: Conv, tile: Tile) -> tuple[int, ...] | None:
         values = 0 if patch is None else points * count * (depth + tuning.WINOGRAD_RESULT_COST * columns)
         transforms = values * (tuning.WINOGRAD_TRANSFORM_COST + tuning.WINOGRAD_AXIS_COST * axes)
         fetching = points * depth * columns * tile.lanes  # a weight from memory takes about a vector's multiply-add
+        if patch and not op.operands[1].is_constant:  # each run transforms them, and stores the result
+            transforms += points * depth * columns * (math.prod(kernel) + tuning.WINOGRAD_WEIGHT_COST * tile.lanes)
         margin = 1 if patch is None else tuning.WINOGRAD_MARGIN
         return (max(products, fetching) + min(products, fetching) / 3 + transforms) * margin
 
@@ -104,6 +107,8 @@ def convolve(op: Conv, tile: Tile, patch: tuple[int, ...]) -> Tensor:
     weights = build.matmul(
         constant(matrix, FLOAT32), packed.reshape((packed.shape[0], matrix.shape[1], depth * tile.columns))
     )
+    if isinstance(weights.buffer, MatMul) and not weights.is_constant:
+        weights = matmul(weights.buffer, Tile.choose(tile.target, tile.product, weights.shape[-1]))
     operands = contiguous_rows(image), op.operands[2].broadcast((channels,)).copy(), weights
     return Winograd(op.dtype, shape, operands, op.flops, tile, window, patch).tensor
 

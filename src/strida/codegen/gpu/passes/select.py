@@ -17,16 +17,12 @@ from strida.codegen.gpu.templates.stencil import Stencil
 from strida.codegen.gpu.templates.tensor_attention import HEAD_STEP, TensorAttention
 from strida.codegen.gpu.templates.tensor_cores import CHUNK, TensorProduct
 from strida.codegen.key_shares import has_few_queries
-from strida.codegen.operands import (
-    channel_per_output,
-    extended,
-    in_memory,
-    product_as_reduction,
-)
+from strida.codegen.operands import channel_per_output, in_memory, product_as_reduction
 from strida.ir import build
 from strida.ir.attention import Attention
 from strida.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, is_half
 from strida.ir.estimates import may_reach
+from strida.ir.padding import extended
 from strida.ir.primitives import Conv, MatMul, Pool, Reduce, Scan, Sort, Update
 from strida.ir.sizes import hint, product
 from strida.ir.tensor import Buffer, Tensor, apply

@@ -91,7 +91,6 @@ def conv_transpose(
     output_shape: Sequence[int] = (),
     node: Node,
 ) -> Tensor:
-    """Each phase of the stride is an ordinary convolution. One convolution computes them all, as extra channels."""
     rank = x.rank - 2
     strides, dilations, pads, auto_pad = _steps(node, rank)
     crops: list[tuple[Size, Size]] = []
@@ -107,8 +106,23 @@ def conv_transpose(
             crops.append((before, full - before - after))
     if any(guards.less(count, 0) or guards.less(start, 0) for start, count in crops):
         raise ModelError(f"the pads {list(pads)} do not fit the image {list(x.shape)}")
+    y = transposed_convolution(x, w, group, strides, dilations, crops)
+    return (y if bias is None else y + bias).move_axis(-1, 1)
 
-    weights = _phase_weights(w, group, strides, dilations)
+
+def transposed_convolution(
+    x: Tensor,
+    w: Tensor,
+    group: int,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    crops: Sequence[tuple[Size, Size]],
+) -> Tensor:
+    """With channels last, and cut along each axis to a start and a count.
+
+    Each phase of the stride is an ordinary convolution. One convolution computes them all, as extra channels.
+    """
+    rank, weights = len(strides), _phase_weights(w, group, strides, dilations)
     taps = tuple(map(guards.static, weights.shape[2:]))
     skipped = [start // stride for (start, _), stride in zip(crops, strides, strict=True)]
     sizes = [ceil_div(sum(crop), stride) - skip for crop, stride, skip in zip(crops, strides, skipped, strict=True)]
@@ -127,7 +141,7 @@ def conv_transpose(
     y = y.reshape((batch, *(size * stride for size, stride in zip(sizes, strides, strict=True)), group * channels))
     for axis, (start, count) in enumerate(crops):
         y = y.slice(1 + axis, start - skipped[axis] * strides[axis], count)
-    return (y if bias is None else y + bias).move_axis(-1, 1)
+    return y
 
 
 def _phases_differ(spans: Sequence[int], strides: Sequence[int]) -> bool:

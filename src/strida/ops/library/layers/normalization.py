@@ -30,7 +30,14 @@ def _inverse_root(x: Tensor, epsilon: float) -> Tensor:
 
 def _standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
     mean, variance = moments(x, axes)
-    return (x - mean) * _inverse_root(variance, epsilon)
+    return _centred_and_scaled(x, axes, mean, _inverse_root(variance, epsilon))
+
+
+def _centred_and_scaled(x: Tensor, axes: Sequence[int], mean: Tensor, factor: Tensor) -> Tensor:
+    def derivative(g: Tensor, y: Tensor) -> Tensor:
+        return (g - build.mean(g, axes) - y * build.mean(g * y, axes)) * factor
+
+    return build.with_derivative((x - mean) * factor, x, derivative)
 
 
 def _standardized_by_group(x: Tensor, groups: Size, size: Size, epsilon: float) -> Tensor:
@@ -122,9 +129,10 @@ def layer_normalization(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5
 ) -> tuple[Tensor, Tensor, Tensor]:
     wide = x.widen()
-    mean, variance = moments(wide, range(x.axis(axis), x.rank))
+    mean, variance = moments(wide, axes := range(x.axis(axis), x.rank))
     factor = _inverse_root(variance, epsilon)
-    return _affine((wide - mean) * factor, scale, bias).cast(x.dtype), mean.cast(FLOAT32), factor.cast(FLOAT32)
+    y = _affine(_centred_and_scaled(wide, axes, mean, factor), scale, bias)
+    return y.cast(x.dtype), mean.cast(FLOAT32), factor.cast(FLOAT32)
 
 
 @operator("RMSNormalization", ignored=["stash_type"])

@@ -1,0 +1,1 @@
+"""Gradients, and the optimisers of ONNX. Differentiating the primitives covers every operator of every format."""
