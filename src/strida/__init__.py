@@ -1,7 +1,7 @@
 """Strida compiles neural networks to native code for the machine it runs on.
 
-The public interface is the names below, `strida.expr`, `strida.llm`, `strida.train`, `strida.tools` and
-`strida.vision`. Every other module may change between releases.
+The public interface is the names below, `strida.expr`, `strida.llm`, `strida.serve`, `strida.train`, `strida.tools`
+and `strida.vision`. Every other module may change between releases.
 """
 
 import importlib
@@ -19,7 +19,7 @@ else:
 
     def __getattr__(name: str) -> ModuleType:
         """Imports these modules on first use, so that programs which only load models start sooner."""
-        if name not in ("expr", "llm", "tools", "train", "vision"):
+        if name not in ("expr", "llm", "serve", "tools", "train", "vision"):
             raise AttributeError(f"module 'strida' has no attribute {name!r}")
         return importlib.import_module(f"strida.{name}")
 

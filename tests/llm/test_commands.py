@@ -6,7 +6,8 @@ import json
 import pytest
 
 from strida import llm
-from strida.cli import main, options, paths
+from strida.cli import main, options
+from strida.formats.sources import is_language_model
 from tests.llm.checkpoint_support import changed_folder
 from tests.llm.text_support import END, byte_level, model_with, write_files
 
@@ -87,9 +88,9 @@ def test_bench_times_whole_prompts_and_single_steps(strida, tmp_path):
     assert "tokens/s over 20 tokens" in strida(model, "bench", "hf://owner/repo").out
     assert "do not fit" in strida(model, "bench", "m.onnx", "--new-tokens", "40", status=2).err
     assert "takes no inputs" in strida(model, "bench", "m.gguf", "x.npy", status=2).err
-    assert not any(map(paths.is_language_model, [str(tmp_path), "m.onnx", "hf://owner/repo/m.onnx"]))
+    assert not any(map(is_language_model, [str(tmp_path), "m.onnx", "hf://owner/repo/m.onnx"]))
     (tmp_path / "config.json").touch()
-    assert paths.is_language_model(str(tmp_path))
+    assert is_language_model(str(tmp_path))
 
 
 def test_a_conversation_from_a_folder_is_what_fresh_sequences_give(tmp_path, monkeypatch, capsys):

@@ -73,6 +73,9 @@ class Decoder:
         self.vocabulary, self.context = vocabulary, context
         self.steps, self.script, self.before_step = [], None, lambda: None
 
+    def prepare(self, batches):
+        pass
+
     def sequence(self):
         return Sequence([])
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import strida
-from strida.cli import chatting, converting, examining, running, system, terminal, training
+from strida.cli import chatting, converting, examining, running, serving, system, terminal, training
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -18,6 +18,7 @@ for command in (
     running.run,
     running.bench,
     chatting.chat,
+    serving.serve,
     examining.inspect,
     examining.profile,
     examining.compare,
@@ -43,7 +44,7 @@ def _strida(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Runs, examines, converts and trains ONNX, TFLite, Circle and .mnn models."""
+    """Runs, serves, examines, converts and trains ONNX, TFLite, Circle and .mnn models."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -35,14 +35,6 @@ def is_model(argument: str) -> bool:
     return Path(argument, MANIFEST).exists()
 
 
-def is_language_model(source: str) -> bool:
-    """A GGUF file, a whole repository, or a folder as transformers writes it. An ONNX file could be either."""
-    if source.startswith(SCHEME) and source.removeprefix(SCHEME).rstrip("/").count("/") == 1:
-        return True
-    configured = any(Path(source, name).is_file() for name in ("config.json", "genai_config.json"))
-    return Path(source).suffix.lower() == ".gguf" or (configured and not is_model(source))
-
-
 def check_order(source: str, others: Iterable[str | Path | None]) -> None:
     """`source` should be the model, and `others` should not."""
     kind = kind_of(source)

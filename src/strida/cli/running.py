@@ -15,6 +15,7 @@ from strida.cli.arrays import InputReader, flattened, save_arrays, storable
 from strida.cli.label_files import Labels, parse_labels, read_labels
 from strida.cli.labels import Guess, is_classifier, top_classes
 from strida.errors import InputError
+from strida.formats.sources import is_language_model
 from strida.ir.dtypes import Array
 from strida.runtime.model import Model, RunReport
 from strida.tools.codes import dequantized
@@ -116,7 +117,7 @@ def bench(
 ) -> None:
     """Time whole runs of a model, or a language model's tokens a second."""
     paths.check_order(source, inputs or ())
-    if paths.is_language_model(source) or any((prompt_tokens, new_tokens, sequences, weights, context)):
+    if is_language_model(source) or any((prompt_tokens, new_tokens, sequences, weights, context)):
         if any((inputs, shape, size, mean, std, place)):
             raise InputError("a language model takes no inputs, --shape, --size, --mean, --std or --place")
         with terminal.progress_shown():

@@ -180,8 +180,12 @@ class LanguageModel:
         return SchemaCompiler(self._assets.tokenizer_for("json_schema"), self.vocabulary, self._assets.end_tokens)
 
 
+def assets_of(model: LanguageModel) -> Assets:
+    """This and the next three are the way in for serving and training."""
+    return model._assets
+
+
 def decoder_of(model: LanguageModel) -> Decoder:
-    """This and the next two are the way in for training."""
     return model._decoder
 
 

@@ -14,6 +14,8 @@ from strida.runtime.run import Event
 
 Stop: TypeAlias = str | int | Event
 
+_LARGEST = 1e30  # of a number; logits are float32, and what is made of them must stay finite
+
 
 class Options(TypedDict, total=False):
     """None stands for the model's own default."""
@@ -63,7 +65,7 @@ def is_whole(value: Any) -> bool:
 
 
 def _is_finite(value: Any) -> bool:
-    return isinstance(value, Real) and math.isfinite(value)
+    return isinstance(value, Real) and bool(abs(value) <= _LARGEST)  # type: ignore[operator]
 
 
 def _is_bias(value: Any) -> bool:

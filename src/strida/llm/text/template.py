@@ -23,6 +23,7 @@ class ChatTemplate:
         """`sources` has a "default", and may have a "tool_use". `token_names` has such variables as `bos_token`."""
         self._sources, self._token_names = sources, token_names
         self._compiled: dict[str, Template] = {}
+        self.knows_tools = any("tools" in source for source in sources.values())
 
     def render(self, messages: Sequence[Mapping[str, Any]], tools: Any, variables: Mapping[str, Any]) -> str:
         """Up to where the assistant goes on: in a new turn, or in the last message if that is the assistant's."""
