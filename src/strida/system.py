@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import mmap
 import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 _CONTROL_GROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -73,3 +74,12 @@ def private_file_mappings() -> list[range]:
         return []
     found = re.findall(r"^(\w+)-(\w+) ...p \S+ \S+ [1-9]", lines, re.MULTILINE)  # the last field is the inode
     return [range(int(start, 16), int(end, 16)) for start, end in found]
+
+
+def drop_mapped_pages(array: Any) -> None:
+    """If it lies in a file that is mapped read-only, it stops counting as the process's memory until next read."""
+    owner = array
+    while owner is not None and not isinstance(owner, mmap.mmap):
+        owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
+    if owner is not None and memoryview(owner).readonly:
+        owner.madvise(mmap.MADV_DONTNEED)

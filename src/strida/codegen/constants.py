@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from strida import tuning
+from strida import system, tuning
 from strida.errors import LimitError
 from strida.ir.dtypes import ALIGNMENT, Array
 from strida.ir.primitives import in_order
@@ -64,6 +64,9 @@ def fold(
         else:
             value = next(values)
             result.reshape(value.shape)[...] = value
+        if size > _WORTH_COUNTING:  # or the process would hold its weights twice
+            for source in (part for part in in_order([buffer]) if isinstance(part, Constant)):
+                system.drop_mapped_pages(source.array)
     return folded
 
 

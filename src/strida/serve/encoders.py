@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import base64
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -24,7 +25,8 @@ SETTINGS = "tokenizer.json", "modules.json", "sentence_bert_config.json", "confi
 
 _TOKEN_INPUTS = "input_ids", "attention_mask", "token_type_ids", "position_ids"
 _MODULES = "Transformer", "Pooling", "Normalize"
-_POOLINGS = {  # by their names in the settings, in the order in which several are joined
+# By their names in the settings, in the order in which several are joined.
+_POOLINGS: dict[str, Callable[[Array], Array]] = {
     "cls_token": lambda rows: rows[0],
     "max_tokens": lambda rows: rows.max(0),
     "mean_tokens": lambda rows: rows.mean(0),
@@ -108,7 +110,7 @@ class EncoderService(Service):
 
     def _choose(self, jobs: list[Job[list[int]]]) -> list[Job[list[int]]]:
         """The texts nearest in length to the oldest, until more would be mostly padding or leave the cache."""
-        batch, tokens, longest = [], 0, 0
+        batch, tokens, longest = list[Job[list[int]]](), 0, 0
         for job in sorted(jobs, key=lambda job: abs(len(job.work) - len(jobs[0].work)))[: self.limits.rows]:
             tokens, longest = tokens + len(job.work), max(longest, len(job.work))
             padded = longest * (len(batch) + 1)

@@ -83,7 +83,10 @@ class GraphService(Service):
         if not self.joins_rows or not (form := _form(jobs[0].work)):
             return jobs[:1]
         firsts = (str((info.shape or ("",))[0]) for info in self.model.inputs)
-        room, batch = min([self.limits.rows, *(max(self.sizes[x]) for x in firsts if x in self.sizes)]), []
+        room, batch = (
+            min([self.limits.rows, *(max(self.sizes[x]) for x in firsts if x in self.sizes)]),
+            list[Job[Call]](),
+        )
         for job in (job for job in jobs if _form(job.work) == form):
             if (room := room - _rows(job.work)) < 0 and batch:
                 break

@@ -51,7 +51,7 @@ async def infer(service: GraphService, body: bytes, header_length: str | None) -
     parameters = field(request, "parameters", dict, {})
     wanted, identity = _wanted(service, request, parameters), field(request, "id", str, None)
     outputs = await service.infer(inputs, _turn(parameters))
-    entries, blocks = [], []
+    entries, blocks = list[dict[str, Any]](), []
     for name, is_binary in wanted.items():
         y = np.asarray(outputs[name])
         entries.append({"name": name, "datatype": _datatype(y.dtype), "shape": y.shape})
