@@ -14,29 +14,25 @@ import os
 
 import ray
 from ray import serve
-from starlette.types import Receive, Scope, Send
 
 from strida.serve import Limits, Server
 
 
-class Replica:
-    def __init__(self, models: dict[str, str], threads: int, api_key: str | None) -> None:
-        self.server = Server(models, threads=threads, api_key=api_key).prepare()  # Ray sends nothing until this ends
-
-
 def deployment(models: dict[str, str], replicas: int, threads: int) -> serve.Application:
-    async def application(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan":
-            await serve.get_replica_context().servable_object.server(scope, receive, send)
+    api_key = os.getenv("STRIDA_API_KEY")
 
-    options = {
-        "num_replicas": replicas,
-        "max_ongoing_requests": Limits().queue,
-        "ray_actor_options": {"num_cpus": threads},
-    }
-    return serve.deployment(**options)(serve.ingress(application)(Replica)).bind(
-        models, threads, os.getenv("STRIDA_API_KEY")
+    def application() -> Server:
+        """Each replica makes its own, and gets no request until that has compiled."""
+        return Server(models, threads=threads, api_key=api_key).prepare()
+
+    @serve.deployment(
+        num_replicas=replicas, max_ongoing_requests=Limits().queue, ray_actor_options={"num_cpus": threads}
     )
+    @serve.ingress(application)
+    class Strida:
+        pass
+
+    return Strida.bind()
 
 
 def main() -> None:

@@ -181,3 +181,12 @@ def test_onnx_gives_its_gradient_other_values_than_the_graph_has():
         da = ai.onnx.preview.training.Gradient <xs = ["a"], zs = ["b"], y = "d"> (other, b) }""")
     a, b, other = (random(3, seed=seed) for seed in range(3))
     np.testing.assert_allclose(strida.load(data)(a, b, other), 2 * other * b, rtol=1e-5)
+
+
+def test_a_loop_may_quantise_what_needs_no_gradient():
+    def trip(row, total):
+        return row + 1, total + (E.op("DequantizeLinear", E.op("QuantizeLinear", x[row], 0.5), 0.5) * w).sum()
+
+    x, w = E.input("x", (2, 2)), E.input("w", (2,))
+    model = strida.build({"dw": E.grad(E.while_loop(lambda row, _: row < 2, trip, (0, 0.0))[1], w)})
+    assert list(model([[1.1, 2], [3, 4.4]], [1, 1])) == [4, 6.5]

@@ -31,7 +31,8 @@ class Backward:
         for buffer in self.order:
             for x in buffer.operands:
                 self.readers[x.buffer].append(buffer)
-            if any(x.buffer in self.active for x in buffer.operands):
+            is_lookup = isinstance(buffer, Map) and buffer.op == "gather"  # whose index passes no gradient on
+            if any(x.buffer in self.active for x in buffer.operands[: 1 if is_lookup else None]):
                 self.active.add(buffer)
                 follows = any(x.buffer in self.quantized for x in buffer.operands)
                 if not is_float(buffer.dtype) and (follows or isinstance(buffer, p.MatMul | p.Conv)):
