@@ -114,6 +114,8 @@ class Exchange:
         else:
             logger.error("Failed on %r", self.request.url.path, exc_info=error)
             status, message, code = 500, "the server failed; its log says why", None
+        # Its frames hold the request, in a cycle that could wait long for the garbage collector.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
         if "/v2" in self.request.url.path[: len(self.request.scope.get("root_path", "")) + 3]:
             return status, {"error": message}
         kind = "server_error" if status >= 500 else "invalid_request_error"
