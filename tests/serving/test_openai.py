@@ -4,6 +4,7 @@ import json
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -27,6 +28,7 @@ WEATHER = {
     "$defs": {"u": {"enum": ["C", "F"]}},
 }
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": WEATHER | {"additionalProperties": False}}}]
+ELSEWHERE = (Path(__file__).parents[1] / "llm/models/llama/config.json").as_uri()  # which no request may open
 WORDS, TABLE = ["[UNK]", "the", "cat", "sat", "on", "mat"], normal(6, 8)
 
 
@@ -210,6 +212,7 @@ def test_embeddings_have_the_folders_pooling_and_are_batched_by_length(client, m
             "limit",
         ),
         ({"temperature": -1}, 400, "temperature"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": ELSEWHERE}}}}, 400, "followed"),
     ],
 )
 def test_refusals_have_openais_form(served, changes, status, message):

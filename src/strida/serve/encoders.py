@@ -47,12 +47,12 @@ class EncoderService(Service):
             raise UnsupportedError(f"{name}: an encoder takes {', '.join(_TOKEN_INPUTS)}, and not {odd[0]!r}")
         if not all(isinstance(size, str) for x in self.model.inputs for size in x.shape or ()):
             raise UnsupportedError(f"{name}: export the encoder with an open batch and an open length")
-        modules = {x["type"].rpartition(".")[2]: x["path"] for x in _settings(folder / "modules.json") or ()}
+        modules = {x["type"].rpartition(".")[2]: x["path"] for x in settings_in(folder / "modules.json") or ()}
         if odd := [kind for kind in modules if kind not in _MODULES]:
             raise UnsupportedError(f"{name}: the module {odd[0]} in {folder / 'modules.json'} is not supported")
         self.normalizes = "Normalize" in modules
-        self.poolings = _poolings(_settings(folder / modules.get("Pooling", "1_Pooling") / "config.json"))
-        own, config = (_settings(folder / each) for each in ("sentence_bert_config.json", "config.json"))
+        self.poolings = _poolings(settings_in(folder / modules.get("Pooling", "1_Pooling") / "config.json"))
+        own, config = (settings_in(folder / each) for each in ("sentence_bert_config.json", "config.json"))
         self.longest: int = own.get("max_seq_length") or min(config.get("max_position_embeddings", 512), 512)
         self.lowers, self.vocabulary = own.get("do_lower_case", False), config.get("vocab_size", 2**31)
         self.is_masked = any(x.name == "attention_mask" for x in self.model.inputs)
@@ -133,7 +133,7 @@ class EncoderService(Service):
         return [np.concatenate([_POOLINGS[name](each) for name in self.poolings]) for each in states]
 
 
-def _settings(path: Path) -> Any:
+def settings_in(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes()) if path.exists() else {}
     except ValueError as error:

@@ -60,7 +60,11 @@ class GraphService(Service):
         usual = {size: [1, 2] if size in firsts else [value] for size, value in self.open_sizes.items()}
         inner = self.open_sizes.keys() - firsts - self.sizes.keys()
         spread = {x: _SAMPLED_SIZES for x in usual if (len(firsts) if x in firsts else len(inner)) == 1}
-        self.model.prepare(**usual | {size: [max(values)] for size, values in self.sizes.items()})
+        try:
+            self.model.prepare(**usual | {size: [max(values)] for size, values in self.sizes.items()})
+        except InputError as error:  # real inputs may do where zeros of a made-up size do not
+            logger.warning("%s could not be compiled ahead, so its first requests will: %s", self.name, error)
+            return
         if all(plan.is_whole_graph for plan in session_of(self.model).compiled.first.prepared):
             self.model.prepare(**usual | spread | self.sizes)
         elif self.open_sizes:  # where each size needs a run of its own

@@ -13,7 +13,7 @@ from strida.errors import InputError, ModelError
 from strida.formats import hub
 from strida.formats.sources import is_language_model
 from strida.runtime.model import Model
-from strida.serve.encoders import ENCODERS, SETTINGS, EncoderService
+from strida.serve.encoders import ENCODERS, SETTINGS, EncoderService, settings_in
 from strida.serve.generating import TextService
 from strida.serve.graphs import GraphService
 from strida.serve.limits import Limits
@@ -43,8 +43,12 @@ def find_encoder(source: str) -> tuple[Path, Path] | None:
         if source.removeprefix(hub.SCHEME).rstrip("/").count("/") != 1:
             return None
         path, _ = hub.download_folder(source, SETTINGS)
-        for name in ENCODERS if (path / "modules.json").exists() else ():
-            hub.download_folder(source, [f"{name}*"])
+        generates = any(
+            "CausalLM" in x or "LMHead" in x for x in settings_in(path / "config.json").get("architectures", ())
+        )
+        if generates and not (path / "modules.json").exists():
+            return None
+        hub.download_folder(source, [f"{name}*" for name in ENCODERS])
     elif path.suffix == ".onnx":
         file, path = path, path.parent.parent if path.parent.name == "onnx" else path.parent
     if not (path / "tokenizer.json").is_file():
@@ -54,7 +58,7 @@ def find_encoder(source: str) -> tuple[Path, Path] | None:
         if file is None:
             raise ModelError(f"{source} has no {' or '.join(ENCODERS)}; export its encoder to ONNX")
         return path, file
-    if file is None or source.startswith(hub.SCHEME):
+    if file is None:
         return None
     model = load(file, device="reference")
     takes_text = "input_ids" in (names := [info.name for info in model.inputs])
