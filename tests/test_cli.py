@@ -219,7 +219,7 @@ def test_the_module_runs_as_a_program():
 
 @pytest.mark.parametrize("command", [command.callback.__name__ for command in app.registered_commands])
 def test_every_command_has_help(strida, command):
-    assert "--json" in strida(f"{command} --help")
+    assert ("--port" if command == "serve" else "--json") in strida(f"{command} --help")
 
 
 def test_a_name_neither_begins_a_line_nor_needs_utf8(monkeypatch, capsys):

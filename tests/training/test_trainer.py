@@ -146,7 +146,9 @@ def test_batch_norms_can_update_their_statistics():
     assert trainer.evaluate((X, Y), 3).loss == pytest.approx(F.cross_entropy(twin(X), torch.tensor(Y)).item(), 1e-2)
 
 
-def test_a_step_that_fails_or_is_stopped_changes_nothing_and_one_that_has_begun_to_write_ends(monkeypatch):
+def test_a_step_that_fails_or_is_stopped_changes_nothing_and_one_that_has_begun_to_write_ends(monkeypatch, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     trainer, untroubled = (train.Trainer(classifier()) for _ in range(2))
     trainer.step(X, Y)
     if DEVICES[0] == "cpu":

@@ -140,7 +140,8 @@ def roi_align(
     taps, used = {}, []
     for axis, start, step, count, length in zip((2, 3), starts, steps, counts, bins, strict=True):
         sample, size = along(build.arange(most), [axis + 2], 6).cast(x.dtype), x.shape[axis]
-        place = start + along(build.arange(length), [axis], 6).cast(x.dtype) * step + (sample + 0.5) * step / count
+        within = (sample + 0.5) * step / apply("max", count, 1)
+        place = start + along(build.arange(length), [axis], 6).cast(x.dtype) * step + within
         used.append(sample < count)
         near = (place >= -1) & (place <= size) & used[-1]
         taps[axis] = [tap._replace(inside=near) for tap in _taps(build.clip(place, 0, size - 1), size)]
