@@ -14,6 +14,7 @@ AMPLE_COLUMNS = 128  # of a product, which are then too many for their padding t
 AMPLE_PIXELS = 16  # along an axis of an image, as the deepest layers really are narrow
 
 # Requests to a language model
+STREAM_SECONDS = 0.06  # between two writes of a stream, each of which takes a core from the model for a while
 EMBEDDING_BATCH_TOKENS = 1024  # with padding; more gain nothing, and keep short requests waiting
 EMBEDDING_PADDING = 16  # tokens of it in a batch, which cost about what another pass over the weights would
 MOST_REQUESTS = 32  # in one step; further requests wait, as each takes a cache and the weights are shared well by then

@@ -91,7 +91,7 @@ class Completions:
 
     async def whole(self) -> dict[str, Any]:
         async with aclosing(self.service.events(self.jobs, streams=False)) as events:
-            found = {number: news async for number, news in events if isinstance(news, Completion)}
+            found = {number: last async for number, (*_, last) in events if isinstance(last, Completion)}
         choices = [{"index": number} | self.choice(number, found[number]) for number in sorted(found)]
         return self.head | {"object": self.kind, "choices": choices, "usage": self.usage(found)}
 
@@ -101,10 +101,11 @@ class Completions:
         found, unaccepted, early = {}, len(self.jobs), list[str]()
         async with aclosing(self.service.events(self.jobs, streams=True)) as events:
             async for number, news in events:
-                if isinstance(news, Completion):
-                    found[number] = news
-                early += [event(head | {"choices": [{"index": number} | x]}) for x in self.deltas(number, news)]
-                if news is None and not (unaccepted := unaccepted - 1):
+                if isinstance(last := news[-1], Completion):
+                    found[number] = last
+                deltas = [delta for each in news for delta in self.deltas(number, each)]
+                early += [event(head | {"choices": [{"index": number} | delta]}) for delta in deltas]
+                if last is None and not (unaccepted := unaccepted - 1):
                     yield ""
                 if early and not unaccepted:
                     yield "".join(early)

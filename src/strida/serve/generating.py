@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
+import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -13,9 +14,10 @@ from strida.llm import Completion, LanguageModel, Token
 from strida.llm.model import assets_of
 from strida.serve.limits import Limits
 from strida.serve.service import Service
+from strida.tuning import STREAM_SECONDS
 
-# Of a reply, by its number: that it was accepted, a token, or its end.
-Event: TypeAlias = tuple[int, Token | Completion | None]
+# Of a reply, by its number: that it was accepted, some tokens, or the last ones and its end.
+Event: TypeAlias = tuple[int, list[Token | Completion | None]]
 
 _CHARACTERS_PER_TOKEN = 32  # more than any text has, so a longer one is refused unread
 
@@ -56,17 +58,20 @@ class TextService(Service):
                     number, news = await queue.get()
                     if isinstance(news, Exception):
                         raise news
-                    if isinstance(news, Completion):
-                        remaining, self.prompt_tokens = remaining - 1, self.prompt_tokens + news.prompt_tokens
+                    if isinstance(last := news[-1], Completion):
+                        remaining, self.prompt_tokens = remaining - 1, self.prompt_tokens + last.prompt_tokens
                     yield number, news
             finally:
                 stop.set()
 
     def _generate(self, prompt: Any, options: dict[str, Any], streams: bool, send: Callable[[object], None]) -> None:
         request = self.model.submit(prompt, **options)
-        send(None)
+        send([None])
+        unsent, due = list[Token](), 0.0
         for token in request:
             self.generated_tokens += 1
-            if streams:
-                send(token)
-        send(request.result())
+            unsent += [token] * streams
+            if unsent and (now := time.monotonic()) >= due:
+                send(unsent)
+                unsent, due = [], now + STREAM_SECONDS
+        send([*unsent, request.result()])
