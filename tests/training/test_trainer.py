@@ -237,6 +237,7 @@ def test_digits_are_learnt_from_scratch():
     assert (trainer.model(pictures[:400]).argmax(1) == classes[:400]).mean() >= 0.97
 
 
+@pytest.mark.filterwarnings("ignore:4 bits were judged")
 def test_adapters_learn_around_quantised_weights(tmp_path):
     x = E.input("x", ("n", 64))
     strida.build({"y": E.tanh(x @ (random(64, 64) / 8)) @ (random(64, 32) / 8)}).save(tmp_path / "float.onnx")
