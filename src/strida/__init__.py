@@ -12,6 +12,7 @@ from strida.api import build, load
 from strida.errors import DeviceError, InputError, LimitError, ModelError, Stopped, StridaError, UnsupportedError
 from strida.runtime.devices import Runtime
 from strida.runtime.model import Model
+from strida.version import VERSION
 
 if TYPE_CHECKING:
     from strida import expr, llm, tools, train, vision
@@ -24,7 +25,7 @@ else:
         return importlib.import_module(f"strida.{name}")
 
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "DeviceError",

@@ -12,7 +12,6 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-import strida
 from strida.api import Options
 from strida.errors import InputError
 from strida.serve import open_inference
@@ -26,6 +25,7 @@ from strida.serve.limits import Limits, Refusal
 from strida.serve.metrics import Metrics
 from strida.serve.service import Service
 from strida.serve.sources import Source, service_for
+from strida.version import VERSION
 
 _Handler: TypeAlias = Callable[[Exchange], Awaitable[Any]]
 _Kind = TypeVar("_Kind", bound=Service)
@@ -145,7 +145,7 @@ class Server:
         return await service.embeddings(request)
 
     async def _about(self, exchange: Exchange) -> Any:
-        return {"name": "strida", "version": strida.__version__, "extensions": open_inference.EXTENSIONS}
+        return {"name": "strida", "version": VERSION, "extensions": open_inference.EXTENSIONS}
 
     async def _metadata(self, exchange: Exchange) -> Any:
         return open_inference.metadata(self._graph(exchange, needs_ready=False))
