@@ -2,7 +2,7 @@ import numpy as np
 
 import strida
 from strida.codegen.cpu.pipeline import CpuPipeline
-from strida.codegen.cpu.target import native_target
+from strida.codegen.cpu.processors import native_target
 from strida.codegen.driver import generate
 from strida.codegen.gpu.pipeline import GpuPipeline
 from strida.codegen.gpu.target import Target

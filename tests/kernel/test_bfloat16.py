@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 import strida
+from strida import system
 from strida.codegen.cpu import jit
-from strida.codegen.cpu.target import Target, may_use_matrix_unit, native_target
+from strida.codegen.cpu.processors import native_target
+from strida.codegen.cpu.target import Target
 from strida.codegen.cpu.templates import amx, tile
 from strida.codegen.kernel import maths
 from strida.codegen.kernel.ir import F32, I64, U8, U16, U32, Builder
 from strida.codegen.kernel.llvm import emit
-from strida.devices import cpu as backend
 from strida.ir.dtypes import named
 from strida.runtime.model import session_of
 from tests.support import assert_same, onnxruntime_answers, parse, random, single
@@ -38,12 +39,12 @@ def plain_product(halves, lines):
 @pytest.fixture
 def matrix_unit():
     target = native_target()
-    if "amx-bf16" in target.features and may_use_matrix_unit():
+    if "amx-bf16" in target.features and system.may_use_matrix_unit():
         yield
         return
     with (
         mock.patch.object(Target, "has_matrix_unit", True),
-        mock.patch.object(backend, "may_use_matrix_unit", lambda: True),
+        mock.patch.object(system, "may_use_matrix_unit", lambda: True),
         mock.patch.multiple(amx, _product=plain_product, instruction=lambda *args: None),
     ):
         yield

@@ -10,7 +10,7 @@ import pytest
 
 import strida
 from strida.codegen.cpu import jit
-from strida.codegen.cpu.target import native_target
+from strida.codegen.cpu.processors import native_target
 from strida.codegen.kernel import elementwise, maths
 from strida.codegen.kernel.ir import I64, Builder
 from strida.codegen.kernel.llvm import emit

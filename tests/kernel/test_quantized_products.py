@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 import strida
 from strida import expr as E
 from strida import tuning
-from strida.codegen.cpu.target import native_target
+from strida.codegen.cpu.processors import native_target
 from strida.runtime.model import session_of
 from strida.runtime.packing import Packer
 from tests.kernel.test_templates import kinds

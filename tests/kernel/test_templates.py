@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import strida
-from strida.codegen.cpu.target import native_target
+from strida.codegen.cpu.processors import native_target
 from strida.runtime.model import session_of
 from strida.tools import profile
 from tests.support import assert_same, onnxruntime_answers, parse, random, single

@@ -9,7 +9,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from strida.codegen.cpu.target import PRESETS, native_target
+from strida.codegen.cpu.processors import PRESETS, native_target
 from strida.ir.dtypes import named
 from strida.tools import export
 

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -85,7 +85,7 @@ def export(
     source: options.Source,
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder for the files.")],
     target: Annotated[
-        str | None, Option(metavar="TRIPLE", help="Such as aarch64-linux-gnu. By default this machine.")
+        str | None, Option(metavar="TRIPLE", help="Such as aarch64-linux-gnu or wasm32. By default this machine.")
     ] = None,
     cpu: Annotated[str | None, Option(help="Such as avx2 or neon-dot.")] = None,
     name: Annotated[str, Option(help="What the files and C symbols are called.")] = "model",
@@ -99,19 +99,22 @@ def export(
     capacity: Annotated[
         int, Option(metavar="N", help="The most that a size can be if it depends on data and has no bound of its own.")
     ] = 1024,
+    weights: Annotated[
+        str | None, Option(help="fastest; small, as the model has them; or fp16. Small for wasm32 and Cortex-M.")
+    ] = None,
+    precision: options.AnyPrecision = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compile a model into files for a C program."""
+    """Compile a model into files for a C or JavaScript program."""
     paths.check_order(source, example or ())
-    paths.check_suffix(output, "a folder of files for a C program")
+    paths.check_suffix(output, "a folder of files for a program")
     model = options.load_model(source, shape, "cpu", threads=1)
     sizes = [options.parse_sizes([item]) for item in size or ()]
     with terminal.progress_shown():
         examples = _calls(InputReader(model, None, None, None), example) or ()
         logger.info("Compiling")
-        made = tools.export(
-            model, output, target=target, cpu=cpu, name=name, sizes=sizes, examples=examples, capacity=capacity
-        )
+        chosen: dict[str, Any] = {"target": target, "cpu": cpu, "weights": weights, "precision": precision}
+        made = tools.export(model, output, name=name, sizes=sizes, examples=examples, capacity=capacity, **chosen)
     if as_json:
         terminal.print_json(made)
         return
@@ -119,6 +122,8 @@ def export(
     terminal.say("", f"For {made.target} ({made.cpu})")
     for plan in made.plans:
         terminal.say(f"Plan: {plan}")
+    for note in made.notes:
+        terminal.note(f"Note: {note}")
 
 
 def check_destination(source: str, output: Path) -> None:

@@ -37,10 +37,11 @@ def _describe(device: str) -> str:
         gpu = open_gpu(device)
         caveat = ", which only imitates a GPU on the processor" if gpu.is_software else ""
         return gpu.description + caveat
-    from strida.codegen.cpu.target import native_target
+    from strida.codegen.cpu.processors import native_target
 
     target = native_target()
-    return f"{target.cpu} ({target.triple}), {available_cores()} cores, {target.vector_bytes * 8}-bit vectors"
+    core = target.tuned_for or target.cpu
+    return f"{core} ({target.triple}), {available_cores()} cores, {target.vector_bytes * 8}-bit vectors"
 
 
 def cache(

@@ -8,8 +8,9 @@ from dataclasses import replace
 import llvmlite
 import numpy as np
 
+from strida import system
 from strida.codegen.constants import aligned_bytes
-from strida.codegen.cpu.target import may_use_matrix_unit, native_target
+from strida.codegen.cpu.processors import native_target
 from strida.devices.memory import Allocation
 from strida.devices.thread_pool import ThreadPool
 from strida.ir.dtypes import Array
@@ -24,7 +25,8 @@ class Cpu:
 
     def __init__(self, pool: ThreadPool, precision: str) -> None:
         target = replace(native_target(), allows_bfloat16=precision == "bf16", allows_int8=precision == "int8")
-        if target.has_matrix_unit and not may_use_matrix_unit():
+        target = replace(target, allows_float16=precision == "fp16" and "fullfp16" in target.features)
+        if target.has_matrix_unit and not system.may_use_matrix_unit():
             target = replace(target, allows_bfloat16=False)
         self.pool, self.target = pool, target
 

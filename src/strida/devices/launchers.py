@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from strida import tuning
 from strida.codegen.cpu import jit
-from strida.codegen.cpu.target import native_target
+from strida.codegen.cpu.processors import native_target
 from strida.codegen.kernel.ir import I32, I64, U8, Builder, Value
 from strida.codegen.kernel.llvm import Function, emit
 from strida.executable.format import COMMAND_HEAD, MAX_ARGUMENTS

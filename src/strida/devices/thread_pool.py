@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 import queue
 import weakref
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from strida import system
 from strida.background import start_thread
 from strida.codegen.constants import aligned_bytes
 from strida.codegen.cpu import jit
@@ -96,4 +96,4 @@ def _after_fork() -> None:
 
 
 _pools: weakref.WeakValueDictionary[int, ThreadPool] = weakref.WeakValueDictionary()
-os.register_at_fork(after_in_child=_after_fork)
+system.at_fork(after_in_child=_after_fork)

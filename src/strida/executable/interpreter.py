@@ -10,7 +10,7 @@ import functools
 
 from strida import tuning
 from strida.codegen.cpu.target import Target
-from strida.codegen.kernel.ir import I64, U8, Builder, Index, Type, Value
+from strida.codegen.kernel.ir import F64, I64, U8, Builder, Index, Type, Value
 from strida.codegen.kernel.llvm import Function, emit
 from strida.executable.format import (
     COMMAND_HEAD,
@@ -24,15 +24,21 @@ from strida.executable.format import (
     SlotWord,
     Status,
 )
-from strida.executable.threads import Shared, atomic, clock, elapsed, share
-
-_I128 = Type("i", 128)
+from strida.executable.system_calls import clock, elapsed
+from strida.executable.threads import Shared, atomic, share
 
 
 @functools.cache
-def interpreter(target: Target) -> Function:
-    """`int64 run(int64 *code, int64 *registers)` returns a Status."""
-    return _Interpreter(target).function()
+def interpreter(target: Target, word: Type = I64, most_arguments: int = MAX_ARGUMENTS) -> Function:
+    """`int64 run(word *code, int64 *registers)` returns a Status.
+
+    Without an operating system there are no threads and no clock, so it never shares a kernel or pauses.
+    """
+    return _Interpreter(target, word, most_arguments).function()
+
+
+def _word(place: Value) -> Value:
+    return place.load().cast(I64)
 
 
 def _floor_divide(top: Value, divisor: Value) -> Value:
@@ -44,9 +50,9 @@ def _floor_divide(top: Value, divisor: Value) -> Value:
 
 
 class _Interpreter:
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self.k = k = Builder([I64.pointer, I64.pointer], I64)
+    def __init__(self, target: Target, word: Type, most_arguments: int) -> None:
+        self.target, self.most_arguments, self.is_hosted = target, most_arguments, target.system != "none"
+        self.k = k = Builder([word.pointer, I64.pointer], I64)
         self.code, self.registers = k.parameters
         self.position, self.pool = k.variable(self.get(Register.POSITION)), self.get(Register.POOL).cast(I64.pointer)
         self.pooled = self.get(Register.POOL).ne(0)
@@ -75,36 +81,40 @@ class _Interpreter:
 
     def function(self) -> Function:
         k, patience, started = self.k, self.get(Register.PATIENCE), self.k.variable(0)
-        with k.when(self.pooled):
-            atomic("add", self.pool + Shared.RUNS, 1)
+        self.count_run("add")
         with k.repeat():
             at = self.code + self.position.load()
             self.position.store(self.position.load() + INSTRUCTION)
             self.effort.store(self.effort.load() + tuning.WORK_PER_INSTRUCTION)
-            for op in k.cases(at.load(), len(Op)):
+            for op in k.cases(_word(at), len(Op)):
                 self.execute(Op(op), at)
                 if op in EXTRA_OPERANDS:
                     k.leave_if(patience.eq(0))
             with k.when(self.effort.load() > tuning.WORK_BETWEEN_CLOCKS):
                 self.effort.store(0)
-                with k.when(started.load().eq(0)):  # a short run never reads the clock
-                    started.store(clock(k))
-                overdue = patience.ne(0) & (elapsed(k, started.load()) > patience)
-                k.leave_if(overdue | self.get(Register.FAILURE).ne(0))
+                k.leave_if(self.get(Register.FAILURE).ne(0))
+                if self.is_hosted:
+                    with k.when(started.load().eq(0)):  # a short run never reads the clock
+                        started.store(clock(k, self.target))
+                    k.leave_if(patience.ne(0) & (elapsed(k, self.target, started.load()) > patience))
         self.set(Register.POSITION, self.position.load())
-        with k.when(self.pooled):
-            atomic("sub", self.pool + Shared.RUNS, 1)
+        self.count_run("sub")
         k.give(k.select(self.get(Register.FAILURE).eq(0), self.status.load(), Status.FAILED))
         return emit(k, "run")
 
+    def count_run(self, change: str) -> None:
+        if self.is_hosted:
+            with self.k.when(self.pooled):
+                atomic(change, self.pool + Shared.RUNS, 1)
+
     def execute(self, op: Op, at: Value) -> None:
         k, get = self.k, self.get
-        a, b, c, d = ((at + operand).load() for operand in range(1, INSTRUCTION))
+        a, b, c, d = (_word(at + operand) for operand in range(1, INSTRUCTION))
         match op:
             case Op.MULTIPLY_ADD:  # a size that wrapped around would make too little memory look like enough
-                exact = get(b).cast(_I128) * get(c).cast(_I128) + get(d).cast(_I128)
-                self.fail_if(exact.cast(I64).cast(_I128).ne(exact), MISFIT)
-                self.set(a, exact.cast(I64))
+                result, rough = get(b) * get(c) + get(d), get(b).cast(F64) * get(c).cast(F64) + get(d).cast(F64)
+                self.fail_if(k.function("fabs", rough - result.cast(F64)) > 2.0**62, MISFIT)
+                self.set(a, result)
             case Op.FLOOR:
                 self.set(a, _floor_divide(get(b), get(c)))
             case Op.MAXIMUM | Op.MINIMUM:
@@ -123,7 +133,7 @@ class _Interpreter:
                 self.reserve(a, get(b), get(c), get(d))
             case Op.LAUNCH | Op.ENQUEUE:
                 self.set(Register.LAST_LAUNCH, self.position.load() - INSTRUCTION)
-                extra = [get((at + INSTRUCTION + place).load()) for place in range(EXTRA_OPERANDS[op])]
+                extra = [get(_word(at + INSTRUCTION + place)) for place in range(EXTRA_OPERANDS[op])]
                 run = self.launch if op == Op.LAUNCH else self.enqueue
                 run(at + INSTRUCTION + len(extra), *map(get, (a, b, c, d)), *extra)
             case Op.STOP:
@@ -141,9 +151,9 @@ class _Interpreter:
 
     def gather(self, listed: Value, arguments: Value) -> Value:
         """Copies the registers that an instruction lists. Gives their number."""
-        for index in self.k.range(0, listed.load()):
-            (arguments + index).store(self.get((listed + 1 + index).load()))
-        return listed.load()
+        for index in self.k.range(0, _word(listed)):
+            (arguments + index).store(self.get(_word(listed + 1 + index)))
+        return _word(listed)
 
     def enqueue(self, listed: Value, *operands: Value) -> None:
         kernel, groups, work, flops, most_work = operands
@@ -160,9 +170,24 @@ class _Interpreter:
 
     def launch(self, listed: Value, *operands: Value) -> None:
         """Runs the kernel, or a window of its tasks if it is so long that the run could not be stopped in time."""
-        kernel, tasks, work, flops, most_parts, scratch, scratch_stride = operands
-        k, arguments = self.k, self.k.array(I64, MAX_ARGUMENTS)
+        kernel, tasks, work, flops, _, scratch, _ = operands
+        k, arguments = self.k, self.k.array(I64, self.most_arguments)
         count = self.gather(listed, arguments)
+        if self.is_hosted:
+            stop = self.run_window(arguments, *operands)
+        else:
+            k.effect("call_pointer", (kernel.cast(U8.pointer), arguments, k.value(0), tasks, scratch.cast(U8.pointer)))
+            stop = tasks
+        self.effort.store(self.effort.load() + work)
+        finished = stop.eq(tasks)
+        self.set(Register.TASK, k.select(finished, 0, stop))
+        self.increase(Register.FLOPS, k.select(finished, flops, 0))
+        onwards = EXTRA_OPERANDS[Op.LAUNCH] + 1 + count
+        self.position.store(self.position.load() + k.select(finished, onwards, -INSTRUCTION))
+
+    def run_window(self, arguments: Value, *operands: Value) -> Value:
+        """Gives the task at which it has stopped."""
+        k, (kernel, tasks, work, _, most_parts, scratch, scratch_stride) = self.k, operands
         first, stop, shared, threads = self.get(Register.TASK), k.variable(tasks), k.variable(0), k.variable(1)
         with k.when(self.pooled & (work >= tuning.WORTH_SHARING) & (tasks > 1) & (most_parts > 0)):
             threads.store((self.pool + Shared.THREADS).load())
@@ -176,9 +201,4 @@ class _Interpreter:
             share(self.target, self.pool, job, threads.load())
         with k.otherwise():
             k.effect("call_pointer", (kernel.cast(U8.pointer), arguments, first, stop.load(), scratch.cast(U8.pointer)))
-        self.effort.store(self.effort.load() + work)
-        finished = stop.load().eq(tasks)
-        self.set(Register.TASK, k.select(finished, 0, stop.load()))
-        self.increase(Register.FLOPS, k.select(finished, flops, 0))
-        onwards = EXTRA_OPERANDS[Op.LAUNCH] + 1 + count
-        self.position.store(self.position.load() + k.select(finished, onwards, -INSTRUCTION))
+        return stop.load()

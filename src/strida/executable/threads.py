@@ -9,8 +9,9 @@ from contextlib import contextmanager
 
 from strida import tuning
 from strida.codegen.cpu.target import Target
-from strida.codegen.kernel.ir import I32, I64, U8, Builder, Value
+from strida.codegen.kernel.ir import I64, U8, Builder, Value
 from strida.codegen.kernel.llvm import Function, emit
+from strida.executable.system_calls import clock, elapsed, offer_core
 
 
 class Shared(enum.IntEnum):
@@ -31,17 +32,6 @@ class Shared(enum.IntEnum):
 
 
 LINE = 16
-
-
-def clock(k: Builder) -> Value:
-    time = k.array(I64, 2)
-    k.emit("call", I32, (time, k.value(1, I32)), "timespec_get")
-    return time.load() * 1_000_000_000 + (time + 1).load()
-
-
-def elapsed(k: Builder, start: Value) -> Value:
-    change = clock(k) - start
-    return k.max(change, -change)  # someone may set the clock back
 
 
 def _load_acquire(place: Value) -> Value:
@@ -65,7 +55,7 @@ def _spinning(k: Builder, target: Target) -> Iterator[Value]:
         spins.store(spins.load() + 1)
         weary = (spins.load() % tuning.SPINS).eq(0)
         with k.when(weary):
-            k.emit("call", I32, (), "sched_yield")
+            offer_core(k, target)
         yield weary
         if target.is_x86:
             k.effect("call", (), "llvm.x86.sse2.pause")
@@ -105,7 +95,7 @@ def worker(target: Target) -> Function:
     """`void worker(int64 *pool, int64 thread)` helps with kernels, until there have been none for a while."""
     k = Builder([I64.pointer, I64])
     pool, me = k.parameters
-    busy = k.variable(clock(k))
+    busy = k.variable(clock(k, target))
     worked = k.variable(0)
     with _spinning(k, target) as weary:
         with k.when(_load_acquire(pool + Shared.LEFT + me * LINE) > 0):
@@ -113,9 +103,9 @@ def worker(target: Target) -> Function:
             worked.store(1)
         with k.when(weary):
             with k.when(worked.load().ne(0) | (_load_acquire(pool + Shared.RUNS) > 0)):
-                busy.store(clock(k))
+                busy.store(clock(k, target))
                 worked.store(0)
-            k.leave_if(elapsed(k, busy.load()) > tuning.IDLE_NANOSECONDS)
+            k.leave_if(elapsed(k, target, busy.load()) > tuning.IDLE_NANOSECONDS)
     return emit(k, "worker")
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
+from strida import system
 from strida.errors import ModelError
 from strida.formats import hub
 from strida.ir.graph import Graph
@@ -28,7 +29,7 @@ def digest_of(data: Bytes) -> str:
     digest = hashlib.sha256()
     for start in range(0, min(len(data), data.size()), _CHUNK):  # reading past a truncated file's end would crash
         digest.update(memoryview(data)[start : min(start + _CHUNK, data.size())])
-        data.madvise(mmap.MADV_DONTNEED, start, _CHUNK)  # or the whole file would count as memory in use
+        system.drop_pages(data, start, _CHUNK)  # or the whole file would count as memory in use
     return digest.hexdigest()
 
 
@@ -41,16 +42,16 @@ class _MappedFile(mmap.mmap):
     def __init__(self, descriptor: int) -> None:
         self.descriptor = os.dup(descriptor)
         weakref.finalize(self, os.close, self.descriptor)
-        written = os.fstat(descriptor).st_ctime
+        written = system.changed_at(descriptor)
         self.written = written if time.time() - written > _COARSEST_CLOCK else None
 
     def may_have_changed(self) -> bool:
-        return os.fstat(self.descriptor).st_ctime != self.written
+        return system.changed_at(self.descriptor) != self.written
 
 
 def _mapped(path: Path) -> Bytes:
     try:
-        with path.open("rb") as file:
+        with system.open_to_map(path) as file:
             small = os.fstat(file.fileno()).st_size <= _LARGEST_READ
             return file.read() if small else _MappedFile(file.fileno())
     except OSError as error:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import os
 import threading
 import time
 from collections import Counter
@@ -14,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from strida import system
 from strida.errors import LimitError, index_error
 from strida.ir import primitives as p
 from strida.ir.build import identity_of
@@ -30,7 +30,7 @@ _COMBINE: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.ma
 
 # OpenBLAS deadlocks if the process forks while its threads multiply, so a fork waits for the product.
 _blas = threading.Lock()
-os.register_at_fork(before=_blas.acquire, after_in_parent=_blas.release, after_in_child=_blas.release)
+system.at_fork(before=_blas.acquire, after_in_parent=_blas.release, after_in_child=_blas.release)
 
 
 def value_of(tensor: Tensor) -> Array:

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from strida import system
 from strida.errors import InputError
 
 _DEFAULT_LIMIT = 8 << 30  # bytes
@@ -86,7 +87,7 @@ def write(path: Path, pieces: Iterable[Any]) -> bool:
         with draft.open("wb") as file:
             file.writelines(_in_pages(pieces))
             _written += max(file.tell(), _TRIM_EVERY // 100)
-        draft.replace(path)
+        system.replace(draft, path)
     except OSError:
         return False
     finally:

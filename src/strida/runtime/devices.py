@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import SupportsIndex
@@ -75,10 +76,14 @@ class Runtime:
         return f"Runtime(device={self.device!r}, threads={self.threads})"
 
 
-def backend_for(runtime: Runtime, precision: str = "fp32", pinned: Iterable[str] = ()) -> Backend:
-    """A back end for one model, which may also use the devices that some of its nodes are `pinned` to."""
+def check_precision(precision: str) -> None:
     if precision not in PRECISIONS:
         raise InputError(f"there is no precision {precision!r}; choose from {', '.join(PRECISIONS)}")
+
+
+def backend_for(runtime: Runtime, precision: str = "fp32", pinned: Iterable[str] = ()) -> Backend:
+    """A back end for one model, which may also use the devices that some of its nodes are `pinned` to."""
+    check_precision(precision)
     if runtime.device == "reference":
         if pinned:
             raise InputError("the reference device evaluates every node itself, so it takes no placement")
@@ -91,4 +96,7 @@ def backend_for(runtime: Runtime, precision: str = "fp32", pinned: Iterable[str]
         for gpu in map(open_gpu, sorted({runtime.device, *pinned} - {"cpu"}))
     }
     pool = ThreadPool.shared(min(runtime.threads, available_cores()))  # more threads than cores could only take turns
-    return NativeBackend(Cpu(pool, precision), gpus, runtime.device, precision)
+    cpu = Cpu(pool, precision)
+    if precision == "fp16" and not gpus and not cpu.target.multiplies_float16:
+        warnings.warn("Strida has no fp16 arithmetic for this processor, so it computes in float32", stacklevel=4)
+    return NativeBackend(cpu, gpus, runtime.device, precision)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
+
+from strida import system
 
 
 class Lock:
@@ -31,4 +32,4 @@ def _after_fork() -> None:
 
 
 _locks: weakref.WeakSet[Lock] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_after_fork)
+system.at_fork(after_in_child=_after_fork)

@@ -151,7 +151,7 @@ class Store:
     def _block(self, place: Extent) -> Array | None:
         with contextlib.suppress(OSError, ValueError):
             if place.file not in self.maps:
-                with (self.path / place.file).open("rb") as file:
+                with system.open_to_map(self.path / place.file) as file:
                     self.maps[place.file] = _mapped(file.fileno())
             block = self.maps[place.file][place.start : place.start + place.size]
             if block.size == place.size and _checksum(block) == place.checksum:
@@ -189,6 +189,5 @@ class Store:
 
 def _mapped(descriptor: int) -> Array:
     memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-    with contextlib.suppress(AttributeError, OSError):  # not every system maps files with huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
+    system.prefer_huge_pages(memory)
     return np.frombuffer(memory, np.uint8)

@@ -5,22 +5,23 @@ from __future__ import annotations
 import atexit
 import functools
 import itertools
-import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from strida import tuning
+from strida import system, tuning
 from strida.background import Jobs
+from strida.codegen.cpu.processors import native_target
 from strida.codegen.cpu.target import Target
 from strida.codegen.kernel.llvm import Function, module
 
 # LLVM is not made for threads, nor for a fork in the middle of a call. A lock of our own would miss llvmlite's
 # destructors, which run on any thread, and other users of the library, such as Numba.
 _lock = llvm.ffi.lib._lock
-os.register_at_fork(before=_lock.__enter__, after_in_parent=_lock.__exit__, after_in_child=_lock.__exit__)
+system.at_fork(before=_lock.__enter__, after_in_parent=_lock.__exit__, after_in_child=_lock.__exit__)
 atexit.register(lambda: _lock.__enter__() or _lock.__exit__())  # a stopped run may have left a thread compiling
 _numbers = itertools.count()
 _loaded: weakref.WeakValueDictionary[tuple[Target, str], Library] = weakref.WeakValueDictionary()
@@ -30,18 +31,24 @@ _loaded: weakref.WeakValueDictionary[tuple[Target, str], Library] = weakref.Weak
 def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    features = [f"+{name}" for name in sorted(target.features)]
-    if target.is_x86:  # a virtual machine may hide what the processor's name implies
-        features += [f"-{name}" for name in ("avx", "avx2", "fma", "avx512f") if name not in target.features]
+    features = ",".join(f"+{name}" for name in sorted(target.features))
+    may_be_far_apart = target.triple.endswith("-elf")
+    relocation = "static" if target.system == "none" or may_be_far_apart else "pic"
+    model = "large" if may_be_far_apart else "small"
     architecture = llvm.Target.from_triple(target.triple)
-    return architecture.create_target_machine(target.cpu, ",".join(features), opt=2, reloc="pic", codemodel="small")
+    return architecture.create_target_machine(target.cpu, features, opt=2, reloc=relocation, codemodel=model)
+
+
+def _for_this_process(target: Target) -> Target:
+    """On Windows llvmlite has only LLVM's older linker, which wants ELF, and puts each section wherever it likes."""
+    return replace(target, triple=f"{target.triple}-elf") if target.system == "windows" else target
 
 
 @functools.cache
 def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(use_jit_link=True)
+    return llvm.create_lljit_compiler(use_jit_link=native_target().system != "windows")
 
 
 def with_callees(functions: Iterable[Function]) -> list[Function]:
@@ -55,6 +62,7 @@ def compile_object(functions: Sequence[Function], target: Target) -> bytes:
     """An object file. Besides the callees that are not among `functions`, it needs nothing but libc and libm."""
     bits = 8 * target.vector_bytes
     attributes = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}" "no-builtins" noinline'
+    attributes += f' "tune-cpu"="{target.tuned_for}"' * bool(target.tuned_for)
     with _lock, llvm.create_context() as context:
         machine = _machine(target)
         with llvm.parse_assembly(module(functions, attributes), context) as code:
@@ -118,7 +126,7 @@ class Loader:
 
     def flush(self) -> None:
         if self.batch:
-            self.objects.add(functools.partial(compile_object, self.batch, self.target))
+            self.objects.add(functools.partial(compile_object, self.batch, _for_this_process(self.target)))
             self.batch = []
 
     def libraries(self, poll: Callable[[], None] = lambda: None) -> dict[str, Library]:
@@ -130,11 +138,9 @@ class Loader:
 def load(functions: Sequence[Function], target: Target) -> dict[str, Library]:
     names = [function.name for function in functions]
     found = _already_loaded(names, target)
-    return (
-        found
-        if len(found) == len(names)
-        else load_objects([compile_object(with_callees(functions), target)], names, target)
-    )
+    if len(found) == len(names):
+        return found
+    return load_objects([compile_object(with_callees(functions), _for_this_process(target))], names, target)
 
 
 def load_objects(objects: Sequence[bytes], names: Sequence[str], target: Target) -> dict[str, Library]:
@@ -145,7 +151,7 @@ def load_objects(objects: Sequence[bytes], names: Sequence[str], target: Target)
 
 def _key(target: Target) -> Target:
     """All that decides the machine code of a given text."""
-    return Target(target.triple, target.cpu, target.features)
+    return Target(target.triple, target.cpu, target.features, tuned_for=target.tuned_for)
 
 
 def _already_loaded(names: Iterable[str], target: Target) -> dict[str, Library]:

@@ -59,6 +59,16 @@ def _type(type: Type) -> str:
     return _scalar(type) if type.lanes == 1 else f"<{type.lanes} x {_scalar(type)}>"
 
 
+def _in_array(type: Type) -> str:
+    """A pointer takes a word of 64 bits on every target. A shorter one is that word's first half."""
+    return _type(I64 if type.kind == "p" else type)
+
+
+def _alignment(type: Type) -> int:
+    """Products read several bytes as one word wherever they begin, and 32-bit Arm would hold us to any promise."""
+    return type.bits // 8 if type.kind == "f" or type.bits > 32 else 1
+
+
 def _suffix(type: Type) -> str:
     """How overloaded intrinsics spell a type."""
     scalar = "p0" if type.kind == "p" else f"{'f' if type.kind == 'f' else 'i'}{type.bits}"
@@ -184,7 +194,7 @@ class _Emitter:
         op, _, args, detail, _ = instruction
         match op:
             case "store":
-                return f"store {_typed(args[1])}, {_typed(args[0])}, align {max(args[1].type.bits // 8, 1)}"
+                return f"store {_typed(args[1])}, {_typed(args[0])}, align {_alignment(args[1].type)}"
             case "store_release":  # other threads that see this store also see all earlier ones
                 return f"store atomic {_typed(args[1])}, {_typed(args[0])} release, align 8"
             case "prefetch":  # detail: 3 for the first-level cache, 2 for the second
@@ -207,18 +217,21 @@ class _Emitter:
         match op:
             case "offset":
                 assert type.element
-                return f"getelementptr {_type(type.element)}, {typed[0]}, {typed[1]}"
+                return f"getelementptr {_in_array(type.element)}, {typed[0]}, {typed[1]}"
             case "load":
                 promise = ", !invariant.load !0" if detail else ""
-                return f"load {target}, {typed[0]}, align {max(type.bits // 8, 1)}{promise}"
+                return f"load {target}, {typed[0]}, align {_alignment(type)}{promise}"
             case "gather":
                 assert args[0].type.element
                 lanes = self.write(f"getelementptr {_type(args[0].type.element)}, {typed[0]}, {typed[1]}")
                 operands = [f"<{type.lanes} x ptr> {lanes}", f"<{type.lanes} x i1> splat (i1 true)", f"{target} poison"]
                 return self.call(f"llvm.masked.gather.{_suffix(type)}.v{type.lanes}p0", target, operands)
-            case "array" | "variable":
+            case "array":
                 assert type.element
-                return f"alloca {_type(type.element)}" + (f", i64 {detail}, align 64" if detail else "")
+                return f"alloca {_in_array(type.element)}, i64 {detail}, align 64"
+            case "variable":
+                assert type.element
+                return f"alloca {_type(type.element)}"
             case "cast":
                 text = f"{_conversion(args[0].type, type)} {typed[0]} to {target}"
                 # A float that the integer cannot hold must give some value, not LLVM's poison.

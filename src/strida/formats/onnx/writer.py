@@ -12,6 +12,7 @@ from typing import BinaryIO
 import onnx
 from onnx import TensorProto, helper
 
+from strida import system
 from strida.errors import InputError, LimitError, UnsupportedError
 from strida.formats.onnx import quantization as onnx_quantization
 from strida.formats.onnx.gradients import standard_gradients
@@ -48,7 +49,7 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
         else:
             model = _Writer(graph).model()
         draft.write_bytes(model.SerializeToString())
-        draft.replace(target)
+        system.replace(draft, target)
     except BaseException as error:
         weights.unlink(missing_ok=True)
         draft.unlink(missing_ok=True)

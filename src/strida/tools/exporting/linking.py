@@ -1,4 +1,4 @@
-"""Constant tables and symbol names, which code that runs in this process never needs."""
+"""Constant tables, globals and symbol names, which code that runs in this process never needs."""
 
 from __future__ import annotations
 
@@ -8,19 +8,43 @@ from dataclasses import replace
 
 from strida.codegen.cpu import jit
 from strida.codegen.cpu.target import Target
-from strida.codegen.kernel.ir import I64, Builder, Value
+from strida.codegen.kernel.ir import I32, I64, U8, Builder, Type, Value
 from strida.codegen.kernel.llvm import Function
 
 
-def table(k: Builder, words: Sequence[int | Function]) -> Value:
-    """A pointer to constant words. A function stands for its address."""
-    items = (f"i64 ptrtoint (ptr @{x.name} to i64)" if isinstance(x, Function) else f"i64 {int(x)}" for x in words)
-    content = f"[{len(words)} x i64] [{', '.join(items)}]"
+def table(k: Builder, words: Sequence[int], type: Type = I64) -> Value:
+    """A pointer to constant words."""
+    word = f"i{type.bits}"
+    content = f"[{len(words)} x {word}] [{', '.join(f'{word} {int(x)}' for x in words)}]"
     name = f"table_{hashlib.sha256(content.encode()).hexdigest()[:20]}"
-    # Wrapped in a function that gives its address, a table travels with its users as any callee does.
-    text = f"define ptr @{name}() #0 {{\n  ret ptr @{name}.words\n}}\n@{name}.words = private constant {content}\n"
-    callees = tuple(x for x in words if isinstance(x, Function))
-    return k.emit("call", I64.pointer, (), Function(name, text, frozenset(), callees, f"ptr @{name}()"))
+    return _pointer_to(k, name, type, f"@{name} = private constant {content}, align 8\n")
+
+
+def global_variable(k: Builder, name: str) -> Value:
+    """A pointer to an int32 that begins as 0."""
+    return _pointer_to(k, name, I32, f"@{name} = internal global i32 0\n")
+
+
+def address_of(k: Builder, function: Function) -> Value:
+    return _pointer_to(k, function.name, U8, "", function)
+
+
+def _pointer_to(k: Builder, symbol: str, type: Type, definition: str, *callees: Function) -> Value:
+    """Wrapped in a function that gives its address, a symbol travels with its users as any callee does."""
+    name = f"at_{symbol}"
+    text = f"define ptr @{name}() #0 {{\n  ret ptr @{symbol}\n}}\n{definition}"
+    return k.emit("call", type.pointer, (), Function(name, text, frozenset(), callees, f"ptr @{name}()"))
+
+
+def public_bytes(name: str, content: bytes, alignment: int) -> Function:
+    """Constant data under that name, in a form that `link` takes."""
+    escaped = "\\" + content.hex("\\")
+    text = f'@{name} = constant [{len(content)} x i8] c"{escaped}", align {alignment}\n'
+    return Function(name, text, frozenset(), (), "")
+
+
+def with_attributes(function: Function, attributes: str) -> Function:
+    return replace(function, text=function.text.replace(") #0 {", f") #0 {attributes} {{", 1))
 
 
 def link(public: Mapping[str, Function], target: Target) -> bytes:

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
+import numpy as np
+
 from strida.codegen.constants import digests_of, fold
 from strida.codegen.cpu.pipeline import CpuPipeline
+from strida.codegen.cpu.processors import native_target
 from strida.codegen.cpu.target import Target
 from strida.codegen.driver import generate
 from strida.codegen.kernel.llvm import Function
+from strida.devices.thread_pool import native
 from strida.errors import InputError, UnsupportedError
 from strida.executable.assembler import assemble
-from strida.executable.format import MAX_ARGUMENTS, Executable, SlotWord
+from strida.executable.format import Executable, Register
 from strida.ir import guards
 from strida.ir.dtypes import Array
 from strida.ir.guards import NeedsValue
 from strida.ir.lowered import Conditions
-from strida.ir.primitives import Input
+from strida.ir.primitives import Input, in_order
 from strida.ir.sizes import hint, measured_in, varies_in_run
-from strida.ir.tensor import Tensor
+from strida.ir.tensor import Constant, Tensor
 from strida.limits import PHYSICAL_MEMORY
 from strida.ops.known import LARGEST_LOADED
 from strida.ops.registry import host_step_of, lowering_of
@@ -37,21 +41,17 @@ class NativePlan:
     outputs: list[Tensor]  # the model's, then the new state
     executable: Executable
     functions: dict[str, Function]
+    most_arguments: int  # of a kernel
+    source_bytes: int  # of the model's weights that it uses
 
-    @property
-    def stack_bytes(self) -> int:
-        """Of the registers, the table of slots and a kernel's arguments."""
-        return 8 * (len(self.executable.registers) + len(SlotWord) * len(self.executable.slots) + MAX_ARGUMENTS)
-
-    def describe(self, inputs: Collection[str]) -> str:
-        """The calls that it covers. State shows only where the plan depends on its content."""
-        parts = [
-            f"{pattern.name} {list(pattern.shape)}" + (f" = {list(pattern.elements)}" if pattern.elements else "")
-            for pattern in self.conditions.patterns
-            if pattern.name in inputs or pattern.elements
-        ]
-        limits = " and ".join(f"{guard.size} {guard.relation} 0" for guard in self.conditions.guards)
-        return (", ".join(parts) or "every call") + (f" where {limits}" if limits else "")
+    def registers_for(self, values: Mapping[str, Array]) -> list[int]:
+        """After the prologue of a call that fits, on one thread. Sizes are the same on any processor."""
+        executable, parameters = self.executable, self.conditions.parameters(values) or []
+        code, registers = np.array(executable.code, np.int64), np.array(executable.registers, np.int64)
+        registers[executable.first_parameter :][: len(parameters)] = parameters
+        registers[[Register.THREADS, Register.PATIENCE]] = 1, 2**62
+        native(native_target()).run(code.ctypes.data, registers.ctypes.data)
+        return list(registers.tolist())
 
 
 class WholePlanner(Planner):
@@ -74,7 +74,10 @@ class WholePlanner(Planner):
             folded |= {digests[x]: content for x, content in fold(new.values(), lambda: None).items()}
             executable = assemble(lowered, code, digests.__getitem__, capacity=capacity)
         functions = {x.name: x for x, *_ in code.calls.values() if isinstance(x, Function)}
-        return NativePlan(plan.conditions, outputs, executable, functions)
+        parts = in_order(x.buffer for x in outputs)
+        sources = {id(x.array): x.array.nbytes for x in parts if isinstance(x, Constant)}
+        most_arguments = max([1, *(len(call.arguments) for call in code.calls.values())])
+        return NativePlan(plan.conditions, outputs, executable, functions, most_arguments, sum(sources.values()))
 
     def read(self, buffer: Input) -> Array:
         """Made-up content is withheld, or the plan would fit little else. The run then measures it, and an If

@@ -137,6 +137,11 @@ def dot(target: Target, product: DotKind, total: Value, a: Value, b: Value) -> V
     if native:
         name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
         return total + k.emit("call", total.type, (a.bitcast(I16), b.bitcast(I16)), f"llvm.x86.{name}")
+    if target.is_wasm and bits == 128:
+        return total + k.emit("call", total.type, (a.bitcast(I16), b.bitcast(I16)), "llvm.wasm.dot")
+    if "dsp" in target.features:
+        lanes = ([x.lane(lane) for x in (a, b, total)] for lane in range(total.type.lanes))
+        return k.vector([k.emit("call", I32, operands, "llvm.arm.smlad") for operands in lanes])
     products = a.bitcast(I16).cast(I32) * b.bitcast(I16).cast(I32)
     even, odd = (k.shuffle(products, products, range(first, products.type.lanes, 2)) for first in (0, 1))
     return total + even + odd
