@@ -16,7 +16,7 @@ from strida.ir.dtypes import INT64, Array, DType, is_float, is_integer
 from strida.ir.guards import NeedsValue
 from strida.ir.primitives import Input, Raster, Reduce
 from strida.ir.regions import Region
-from strida.ir.sizes import Size, Sym, hint, symbols_in, varies_in_run
+from strida.ir.sizes import Size, Sym, hint, maximum, minimum, symbols_in, varies_in_run
 from strida.ir.tensor import Buffer, Iota, Map, Tensor, current_scope
 from strida.ops.context import current
 from strida.reference import value_of
@@ -215,6 +215,11 @@ def _truncated(a: Size, b: Size) -> Size:
     return (a * sign_a) // (b * sign_b) * (sign_a * sign_b)
 
 
+def _are_unrelated(a: Size, b: Size) -> bool:
+    """As a picture's sides are. Either may then be the larger, and a guard would halve what a plan covers."""
+    return isinstance(a, Sym) and isinstance(b, Sym) and symbols_in(a).isdisjoint(symbols_in(b))
+
+
 _FOLLOWED = {"copy", "cast", "neg", "abs", "add", "sub", "mul", "div", "max", "min", "floor", "ceil"}
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     "neg": operator.neg,
@@ -224,8 +229,8 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "mul": operator.mul,
     "div": _truncated,
     "rem": lambda a, b: 0 if guards.equal(b, 0) else a - _truncated(a, b) * b,
-    "max": guards.larger,
-    "min": guards.smaller,
+    "max": lambda a, b: maximum([a, b]) if _are_unrelated(a, b) else guards.larger(a, b),
+    "min": lambda a, b: minimum([a, b]) if _are_unrelated(a, b) else guards.smaller(a, b),
     "eq": guards.equal,
     "ne": lambda a, b: not guards.equal(a, b),
     "lt": guards.less,

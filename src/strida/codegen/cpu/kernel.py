@@ -67,6 +67,8 @@ class Kernel(PlanKernel):
 
     def apply(self, op: str, args: Sequence[Value]) -> Value:
         x = args[0]
+        if op == "round" and x.type.wide(1) == F32 and not self.target.has_rounding:
+            return maths.nearest_even(x)
         if op not in ("sin", "cos") or x.type.wide(1) != F32:
             return super().apply(op, args)
         result = self.variable(maths.sine(x, 0.5 if op == "cos" else 0))

@@ -9,7 +9,7 @@ from strida import passes, tuning
 from strida.codegen.call import Call
 from strida.codegen.cpu.kernel import Kernel, first_element
 from strida.codegen.cpu.lookup import lookup_steps
-from strida.codegen.cpu.passes.select import read_as_bfloat16, select
+from strida.codegen.cpu.passes.select import read_rounded, select
 from strida.codegen.cpu.passes.strips import split_into_strips
 from strida.codegen.cpu.passes.tables import tabulate
 from strida.codegen.cpu.target import Target
@@ -30,11 +30,13 @@ from strida.codegen.cpu.templates import (
 )
 from strida.codegen.driver import Pipeline, Rewrite
 from strida.codegen.key_shares import KeyShares
+from strida.ir.dtypes import FLOAT16
 from strida.ir.primitives import Forest, Scan, Sort, Suppress, Update
 from strida.ir.tensor import Tensor
 from strida.passes.attention import recognise
 from strida.passes.halves import store_halves
 from strida.passes.lookups import unpack_after_lookup
+from strida.passes.narrow_weights import narrow_weights
 from strida.passes.schedule import Group
 
 # By the type of the anchor. Each writes a kernel and says what kind it made.
@@ -67,12 +69,14 @@ class CpuPipeline(Pipeline):
         target = self.target
         fits = functools.partial(few_queries.fits, target=target)
         rewrites: dict[str, Rewrite] = passes.REWRITES | {"attention": functools.partial(recognise, fits=fits)}
+        if target.halves_weights:
+            rewrites["narrow"] = narrow_weights
         rewrites["strips"] = split_into_strips
         if steps := lookup_steps(target):
             rewrites["tables"] = functools.partial(tabulate, lookup_steps=steps)
-        if target.has_matrix_unit or target.multiplies_bfloat16:
-            read_by = functools.partial(read_as_bfloat16, target=target)
-            rewrites["halves"] = functools.partial(store_halves, half=amx.bfloat16(), read_by=read_by)
+        if target.has_matrix_unit or target.multiplies_bfloat16 or target.multiplies_float16:
+            half, read_by = FLOAT16 if target.is_arm else amx.bfloat16(), functools.partial(read_rounded, target=target)
+            rewrites["halves"] = functools.partial(store_halves, half=half, read_by=read_by)
         rewrites["select"] = functools.partial(select, target=target)
         return rewrites | {"lookups": unpack_after_lookup}
 

@@ -77,6 +77,10 @@ class Target:
         return not self.features.isdisjoint({"fma", "vfp4"}) or self.is_arm
 
     @property
+    def has_rounding(self) -> bool:
+        return "sse4.2" in self.features or self.is_arm or self.is_wasm
+
+    @property
     def converts_float16(self) -> bool:
         return not self.features.isdisjoint({"f16c", "vfp4"}) or self.is_arm
 

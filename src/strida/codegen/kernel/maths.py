@@ -167,6 +167,12 @@ FUNCTIONS: dict[str, Callable[[Value], Value]] = {
 }
 
 
+def nearest_even(x: Value) -> Value:
+    """For processors with no instruction for it. From 2^23 up, floats are whole numbers."""
+    k, size = x.builder, _abs(x)
+    return k.function("copysign", k.select(size < 2.0**23, size + 2.0**23 - 2.0**23, size), x)
+
+
 def from_bfloat16(bits: Value) -> Value:
     return (bits.cast(U32) << 16).bitcast(F32)
 

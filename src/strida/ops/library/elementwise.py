@@ -95,7 +95,7 @@ def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     remainder = apply("rem", a, b)
     if fmod or a.dtype.kind == "u":
         return remainder
-    result = build.where(remainder.ne(0) & (remainder < 0).ne(b < 0), remainder + b, remainder)
+    result = build.where(build.where(b < 0, -remainder, remainder) < 0, remainder + b, remainder)
     if is_integer(a.dtype):
         return result
     zero = apply("abs", result)  # a float's zero takes the divisor's sign too

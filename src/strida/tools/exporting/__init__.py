@@ -74,7 +74,8 @@ def export(
     precision = precision or _precision_of(model)
     processor = replace(processor, allows_bfloat16=precision == "bf16", allows_float16=precision == "fp16")
     model, classes = with_numbered_classes(model)
-    package = Package(model, example_calls(model, sizes, examples), processor, int(capacity))
+    calls = example_calls(model, sizes, examples, batched=not processor.is_microcontroller)
+    package = Package(model, calls, processor, int(capacity))
     if processor.is_wasm:
         contents = web_files.files(package, name, classes)
     else:

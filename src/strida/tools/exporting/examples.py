@@ -23,8 +23,9 @@ class Example(NamedTuple):
 
 
 def example_calls(
-    model: Model, sizes: Sequence[Mapping[str, int]], examples: Sequence[Mapping[str, Any]]
+    model: Model, sizes: Sequence[Mapping[str, int]], examples: Sequence[Mapping[str, Any]], batched: bool
 ) -> list[Example]:
+    """With neither sizes nor examples, there is one for a batch of 1, and if `batched` one for larger ones."""
     for info in model.inputs + model.outputs:
         if info.kind != "tensor" or info.dtype == STRING:
             raise UnsupportedError(f"cannot export {info.name!r}, which is {describe(info)}: C takes only numbers")
@@ -34,8 +35,9 @@ def example_calls(
     shapes = [info.shape or () for info in model.inputs]
     usual = {shape[0]: _BATCHES[0] for shape in shapes if shape and isinstance(shape[0], str)}
     usual |= {size: _LENGTH for shape in shapes for size in shape[1:] if isinstance(size, str)}
+    usual |= {size: _LENGTH for size in usual if size.lower() == "height"}  # a picture may come without a batch
     if not sizes and not examples:
-        sizes = [{name: batch for name, size in usual.items() if size != _LENGTH} for batch in _BATCHES]
+        sizes = [{name: batch for name, size in usual.items() if size != _LENGTH} for batch in _BATCHES[: 1 + batched]]
     for name, size in (pair for item in sizes for pair in item.items()):
         if name not in usual:
             raise InputError(f"the model has no open size {name!r}; it has {', '.join(map(repr, usual)) or 'none'}")

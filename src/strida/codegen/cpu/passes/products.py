@@ -10,7 +10,7 @@ from strida.codegen.cpu.templates.amx_gemm import AmxGemm
 from strida.codegen.cpu.templates.gemm import Gemm, Unpacking
 from strida.codegen.cpu.templates.tile import Tile
 from strida.ir import build, guards
-from strida.ir.dtypes import INT8, INT16, INT32, UINT8
+from strida.ir.dtypes import FLOAT16, INT8, INT16, INT32, UINT8
 from strida.ir.padding import contiguous_rows, extended, padded_for
 from strida.ir.primitives import Conv, MatMul
 from strida.ir.sizes import Size, ceil_div, expected, product
@@ -74,6 +74,8 @@ def _as_multiplied(left: Tensor, tile: Tile) -> tuple[Tensor, int]:
     match tile.product:
         case "bfloat16":
             return as_stored(left).cast(amx.bfloat16()), 0
+        case "float16":
+            return as_stored(left).cast(FLOAT16), 0
         case "amx":
             stored = as_stored(left)
             return stored if stored.dtype == amx.bfloat16() else left, 0
@@ -81,7 +83,7 @@ def _as_multiplied(left: Tensor, tile: Tile) -> tuple[Tensor, int]:
             return left.cast(INT16), 0
         case "vpdpbusd" | "vpmaddubsw" if left.dtype == INT8:
             return (left ^ -128).bitcast(UINT8), 128
-        case "sdot" if left.dtype == UINT8:
+        case "sdot" | "smmla" if left.dtype == UINT8:
             return (left ^ 128).bitcast(INT8), -128
     return left, 0
 
@@ -95,8 +97,10 @@ def _weights(right: Tensor, tile: Tile, run: Size, rows: Size) -> tuple[Unpackin
         *batch, depth, columns = right.shape
         runs = extended(right.cast(amx.bfloat16()).reshape((*batch, depth // run, run, columns)), -2, amx.SIDE)
         return None, [panels(runs.reshape((*batch, product(runs.shape[-3:-1]), columns)), tile)]
-    if tile.packing > 1:
-        return None, [panels(right if tile.packing == 4 else _as_multiplied(right, tile)[0], tile)]
+    if tile.packing >= 4 or tile.byte_weights:
+        return None, [panels(right, tile)]
+    if tile.packing > 1 or tile.product == "float16":
+        return None, [panels(_as_multiplied(right, tile)[0], tile)]
     batched = right.rank - 2
     if not right.unbroadcast().is_constant:
         if not batched and isinstance(right.size, int) and expected(rows) >= tuning.GEMM_ROWS_TO_PACK_AHEAD:
@@ -105,7 +109,7 @@ def _weights(right: Tensor, tile: Tile, run: Size, rows: Size) -> tuple[Unpackin
     if not batched and tile.product == "float32" and (coded := as_coded(right)):
         words = panels(coded.packed, tile._replace(product="vpdpbusd"))  # four bytes to a lane
         return coded.coding, [words, *(_stored_by_panel(x, 0, tile) for x in coded.parameters)]
-    formula = unpacking(right) if is_kept_small(right) else None
+    formula = unpacking(right) if tile.target.keeps_weights_small or is_kept_small(right) else None
     if formula is None or not formula.reads or len(formula.terms) == 1:
         return None, [panels(right, tile)]
     return tuple(formula.terms), [_stored_by_panel(x, batched, tile) for x in formula.reads]

@@ -15,6 +15,7 @@ from strida.codegen.cpu.passes import coded_products, products, sliding
 from strida.codegen.cpu.target import Target
 from strida.codegen.cpu.templates import amx_attention, attention, few_queries, winograd
 from strida.codegen.cpu.templates.tile import DotKind, Tile
+from strida.codegen.kernel.elementwise import stored_type
 from strida.codegen.key_shares import has_few_queries
 from strida.codegen.operands import in_memory, product_as_reduction
 from strida.errors import UnsupportedError
@@ -55,7 +56,7 @@ def select(results: Sequence[Tensor], target: Target) -> list[Tensor]:
             case Attention() if has_few_queries(op):
                 return few_queries.in_shares(op)
             case Attention():
-                return amx_attention.on_matrix_unit(op) if read_as_bfloat16(op, target) else attention.tiled(op, target)
+                return amx_attention.on_matrix_unit(op) if read_rounded(op, target) else attention.tiled(op, target)
             case Map():  # an integer product may have brought a correction of its own
                 return merged_offsets(op)
         return None
@@ -70,8 +71,14 @@ def _tile(op: MatMul | Conv, columns: Size, target: Target) -> Tile | None:
         kind = target.integer_dot if right.dtype == INT8 else "pmaddwd"
         if kind == "pmaddwd" and target.is_x86 and target.vector_bytes > 16 and _cannot_saturate(right):
             kind = "vpmaddubsw"
+        if kind == "sdot" and "i8mm" in target.features and expected(right.shape[-2]) >= tuning.SMMLA_FEWEST_CHANNELS:
+            kind = "smmla"
+        if kind == "pmaddwd" and target.keeps_weights_small:
+            return Tile.choose(target, kind, columns)._replace(byte_weights=stored_type(right.dtype))
+    elif left.dtype == FLOAT32 and read_rounded(op, target):
+        kind = "float16" if target.multiplies_float16 else "amx" if target.has_matrix_unit else "bfloat16"
     elif left.dtype == FLOAT32:
-        kind = "float32" if not read_as_bfloat16(op, target) else "amx" if target.has_matrix_unit else "bfloat16"
+        kind = "float32"
     elif left.dtype == FLOAT64:
         kind = "float64"
     else:
@@ -79,9 +86,9 @@ def _tile(op: MatMul | Conv, columns: Size, target: Target) -> Tile | None:
     return Tile.choose(target, kind, columns)
 
 
-def read_as_bfloat16(op: Buffer, target: Target) -> Sequence[Tensor]:
-    """The operands, other than weights, that its kernel would round before it multiplies them."""
-    if not (target.has_matrix_unit or target.multiplies_bfloat16) or op.dtype != FLOAT32:
+def read_rounded(op: Buffer, target: Target) -> Sequence[Tensor]:
+    """The operands, other than weights, that its kernel would round to 16 bits before it multiplies them."""
+    if not (target.has_matrix_unit or target.multiplies_bfloat16 or target.multiplies_float16) or op.dtype != FLOAT32:
         return ()
     if isinstance(op, Attention):
         is_tiled = target.has_matrix_unit and amx_attention.fits(op) and not has_few_queries(op)
@@ -135,7 +142,7 @@ def _conv(op: Conv, target: Target) -> Tensor:
     if tile is None:
         raise UnsupportedError(f"{op.origin}: convolution of {op.operands[0].dtype} is not supported")
     is_plain = not is_compressed(weights) if weights.is_constant else isinstance(weights.size, int)
-    if is_plain and (patch := winograd.cheapest_patch(op, tile)):
+    if is_plain and not target.keeps_weights_small and (patch := winograd.cheapest_patch(op, tile)):
         return winograd.convolve(op, tile, patch)
     return _summed([products.convolve(part, tile) for part in _split_depth(op, tile)])
 
@@ -144,10 +151,11 @@ def _split_depth(op: _Op, tile: Tile) -> list[_Op]:
     """Products over slices of the channels, if a panel of the whole would not stay in the cache while it is reused."""
     left, right, *rest = op.operands
     depth, reuse = left.shape[-1], product(op.shape[:-1])
-    panel_bytes = expected(op.flops // op.size) // 2 // tile.packing * tile.columns * tile.word.bits // 8
+    panel_bytes = expected(op.flops // op.size) // 2 // tile.packing * tile.columns * tile.weight_word.bits // 8
     needed = -(-panel_bytes // (tile.target.cache_bytes // 4))
     if (
         tile.product == "amx"
+        or tile.target.keeps_weights_small  # plans that split and plans that do not would each have a copy
         or needed <= 1
         or not may_reach(reuse, tile.rows + 1)
         or depth != right.shape[-2]

@@ -61,7 +61,7 @@ class GemmWriter:
         self.tap_axes = self.left.region.axes[len(op.batch) + len(op.rows) : -1]
         self.taps = product(op.window.kernel if op.window else (size for size, _ in self.tap_axes))
         self.depth = round_up(self.left.shape[-1], self.depth_multiple) // self.tile.packing
-        self.weight_bytes = expected(self.taps * self.depth * self.columns) * self.tile.word.bits // 8
+        self.weight_bytes = expected(self.taps * self.depth * self.columns) * self.tile.weight_word.bits // 8
         low = isinstance(self.count, int) and self.tile.is_low(self.count)
         self.prefetches = op.unpack is None and self.weight_bytes > tuning.GEMM_SMALL_WEIGHTS and not low
         self.block = self.rows_per_block()
@@ -173,7 +173,8 @@ class GemmWriter:
 
     def packed(self, batch: Sequence[Index], panel: Value) -> Value:
         k, right = self.k, self.op.operands[2]
-        return (k.address(right) + k.offset([*batch, panel], right.region.strides[:-1])).cast(self.tile.word.pointer)
+        place = k.address(right) + k.offset([*batch, panel], right.region.strides[:-1])
+        return place.cast(self.tile.weight_word.pointer)
 
     def unpacked(self, batch: Sequence[Index], number: Value) -> Value | None:
         """One panel in scratch memory; or None if the product is already in `sums`."""

@@ -9,14 +9,14 @@ from typing import Literal, NamedTuple
 from strida import tuning
 from strida.codegen.cpu.kernel import Kernel
 from strida.codegen.cpu.target import IntegerDot, Target
-from strida.codegen.cpu.templates import amx
+from strida.codegen.cpu.templates import amx, arm_tiles
 from strida.codegen.kernel.ir import BF16, F32, F64, I8, I16, I32, I64, U8, Builder, Index, Type, Value
 from strida.codegen.kernel.llvm import Function, emit
 from strida.ir.dtypes import ALIGNMENT
 from strida.ir.estimates import ample
 from strida.ir.sizes import Size, ceil_div, expected
 
-DotKind = Literal["float32", "float64", "bfloat16", "amx", "vpmaddubsw"] | IntegerDot
+DotKind = Literal["float32", "float64", "float16", "bfloat16", "amx", "vpmaddubsw", "smmla"] | IntegerDot
 
 
 class Prefetch(NamedTuple):
@@ -34,6 +34,7 @@ class Tile(NamedTuple):
     product: DotKind
     rows: int
     vectors: int
+    byte_weights: Type | None = None  # for pmaddwd, if they are widened only as they are loaded
 
     @classmethod
     def choose(cls, target: Target, product: DotKind, columns: Size) -> Tile:
@@ -43,21 +44,30 @@ class Tile(NamedTuple):
         # Registers for a broadcast word, for a product on its way to the sum, and for a constant.
         spare = {"pmaddwd": 2, "vpmaddubsw": 3}.get(product, 1 if target.has_fma or "float" not in product else 2)
         shapes = [(min((target.registers - spare) // count - 1, tuning.TILE_MOST_ROWS), count) for count in range(1, 5)]
+        shapes = arm_tiles.SHAPES.get(product, [(rows, count) for rows, count in shapes if rows >= 4])
+        if target.is_microcontroller:  # its vectors are four scalar registers each
+            return cls(target, product, *tuning.TILE_OF_MICROCONTROLLER)
 
         def cost(tile: Tile) -> float:
             loads_per_product = 1 / tile.rows + 1 / tile.vectors
             return -(-ample(columns, tuning.AMPLE_COLUMNS) // tile.columns) * tile.columns * (1 + loads_per_product / 2)
 
-        return min((cls(target, product, rows, count) for rows, count in shapes if rows >= 4), key=cost)
+        return min((cls(target, product, rows, count) for rows, count in shapes), key=cost)
 
     @property
     def word(self) -> Type:
-        return {"float32": F32, "float64": F64, "bfloat16": F32, "amx": F32}.get(self.product, I32)
+        return F64 if self.product == "float64" else F32 if "float" in self.product or self.product == "amx" else I32
+
+    @property
+    def weight_word(self) -> Type:
+        """What a panel has for each column and step."""
+        return I16 if self.byte_weights else {"float16": I16, "smmla": I64}.get(self.product, self.word)
 
     @property
     def packing(self) -> int:
         """How many of the operands' elements make a word."""
-        return {"float32": 1, "float64": 1, "bfloat16": 2, "amx": 2, "pmaddwd": 2}.get(self.product, 4)
+        packings = {"float32": 1, "float64": 1, "float16": 1, "bfloat16": 2, "amx": 2, "pmaddwd": 2, "smmla": 8}
+        return packings.get(self.product, 4)
 
     @property
     def left_multiple(self) -> int:
@@ -78,7 +88,7 @@ class Tile(NamedTuple):
 
     def prefetching(self, k: Kernel, panel: Value, depth: Size, row: Value, block: Size) -> Prefetch:
         """Each tile in a block of rows fetches its share of the next panel, so weights arrive at an even pace."""
-        step = ceil_div(self.columns * self.word.bits // 8, block // self.rows)
+        step = ceil_div(self.columns * self.weight_word.bits // 8, block // self.rows)
         following = (panel + k.size(depth * self.columns)).cast(U8.pointer)
         lines = 1 << (expected(ceil_div(step * tuning.TILE_UNROLL, ALIGNMENT)) - 1).bit_length()
         return Prefetch(following + row // self.rows * k.size(step * depth), k.size(step * tuning.TILE_UNROLL), lines)
@@ -105,7 +115,10 @@ class Tile(NamedTuple):
         args = [k.value(x) for x in (table, panel, result, depth, taps, 1 if step is None else step, start, stride)]
 
         def call(heights: list[int]) -> None:
-            function = _tile_function(self, heights[0], step is not None, lines)
+            if own := arm_tiles.FUNCTIONS.get(self.product):
+                function = own(self.rows, self.columns, heights[0])
+            else:
+                function = _tile_function(self, heights[0], step is not None, lines)
             if len(heights) == 1:
                 k.effect("call", args, function)
                 return
@@ -157,7 +170,7 @@ def pinned(target: Target, x: Value) -> Value:
 @functools.lru_cache(maxsize=256)
 def _tile_function(tile: Tile, height: int, strided: bool, lines: int) -> Function:
     word, lanes = tile.word, tile.lanes
-    k = Builder([word.pointer.pointer, word.pointer, word.pointer, I64, I64, I64, U8.pointer, I64])
+    k = Builder([word.pointer.pointer, tile.weight_word.pointer, word.pointer, I64, I64, I64, U8.pointer, I64])
     table, panel, result, depth, taps, step, first_ahead, ahead_step = k.parameters
     # A low tile has too few sums to hide the latency, so successive steps add to copies of them.
     copies = max(1, min(tuning.TILE_UNROLL, tuning.TILE_CHAINS // (height * tile.vectors)))
@@ -170,6 +183,8 @@ def _tile_function(tile: Tile, height: int, strided: bool, lines: int) -> Functi
             for line in range(number, lines, tuning.TILE_UNROLL) if len(places) > 1 else ():
                 k.effect("prefetch", (ahead.load() + line * ALIGNMENT,), 2)
             columns = [(weights + place * tile.columns + vector * lanes).load(lanes) for vector in range(tile.vectors)]
+            if tile.byte_weights:
+                columns = [x.bitcast(tile.byte_weights).cast(I16).bitcast(word) for x in columns]
             for row, start in enumerate(rows):
                 a = (start + (place * step if strided else place)).load().splat(lanes)
                 for vector, b in enumerate(columns):

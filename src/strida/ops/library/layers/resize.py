@@ -13,7 +13,7 @@ from strida.errors import ModelError
 from strida.ir import build, guards
 from strida.ir.dtypes import FLOAT32, FLOAT64, INT64, DType, highest, is_float, is_integer, lowest
 from strida.ir.graph import Node
-from strida.ir.sizes import Size, ceil_div, exact_quotient, expected
+from strida.ir.sizes import Size, Sym, ceil_div, exact_quotient, expected, maximum
 from strida.ir.tensor import Tensor, apply, as_tensor
 from strida.ops.known import known_floats
 from strida.ops.library.shapes import along, known_shape
@@ -33,6 +33,10 @@ class _Stretch(NamedTuple):
     numerator: Size
     denominator: Size
     crop: tuple[Tensor, Tensor] | None = None  # where the result starts and ends, as shares of the axis
+
+    @property
+    def is_open(self) -> bool:
+        return isinstance(self.numerator - self.denominator, Sym)
 
     def scale(self, dtype: DType) -> Tensor:
         return as_tensor(self.numerator, dtype) / self.denominator
@@ -86,7 +90,8 @@ def resize(
         stretches = _by_scales(x, chosen, [] if scales is None else known_floats(scales))
     if rule == _CROP and roi is not None and not roi.is_empty:
         stretches = _cropped(stretches, roi)
-    stretches = _changing(x, stretches)
+    suits_any_scale = nearest_mode.startswith("round") if mode == "nearest" else bool(antialias)
+    stretches = _changing(x, stretches, suits_any_scale and rule in _CENTRED)
     if mode == "nearest":
         y = _nearest(x, stretches, rule, nearest_mode)
     else:
@@ -135,11 +140,16 @@ def _cropped(stretches: Sequence[_Stretch], roi: Tensor) -> list[_Stretch]:
     return result
 
 
-def _changing(x: Tensor, stretches: Sequence[_Stretch]) -> list[_Stretch]:
-    """The axes that need work. Those that shrink come first, and outer ones last, as they are read in long runs."""
+def _changing(x: Tensor, stretches: Sequence[_Stretch], any_scale: bool = False) -> list[_Stretch]:
+    """The axes that need work. Those that shrink come first, and outer ones last, as they are read in long runs.
+
+    With `any_scale`, a scale that depends on the call counts even if it is 1, so that one plan takes every photograph.
+    """
     if len({stretch.axis for stretch in stretches}) < len(stretches):
         raise ModelError(f"an axis of {list(x.shape)} is named twice")
-    changing = [s for s in stretches if s.crop or not guards.equal(s.numerator, s.denominator)]
+    changing = [
+        s for s in stretches if s.crop or (any_scale and s.is_open) or not guards.equal(s.numerator, s.denominator)
+    ]
     return sorted(changing, key=lambda s: (expected(s.length) > expected(s.size), -s.axis))
 
 
@@ -217,14 +227,14 @@ class _Filter(NamedTuple):
         if self.mode not in _RADII:
             raise ModelError(f'the mode must be nearest, linear or cubic, not "{self.mode}"')
         radius: Size = _RADII[self.mode]
-        widened = self.antialias and guards.less(stretch.numerator, stretch.denominator)
+        widened = self.antialias and (stretch.is_open or guards.less(stretch.numerator, stretch.denominator))
         if widened:
-            radius = ceil_div(radius * stretch.denominator, stretch.numerator)
+            radius = maximum([radius, ceil_div(radius * stretch.denominator, stretch.numerator)])
         places = places.unsqueeze(1)
         pixels = apply("floor", places) + build.arange(2 * radius, 1 - radius).cast(places.dtype)
         distance = apply("abs", pixels - places)
         if widened:
-            distance = distance * stretch.scale(places.dtype)
+            distance = distance * apply("min", stretch.scale(places.dtype), 1)
         weights = cubic_weight(distance, self.cubic_a) if self.mode == "cubic" else apply("max", 1 - distance, 0)
         if self.exclude_outside:
             weights = build.where((pixels >= 0) & (pixels < stretch.size), weights, 0)
