@@ -14,12 +14,10 @@ import strida
 from strida import expr as E
 from strida import vision
 
-USUAL_SIDE = 640
 
-
-def detector(network: strida.Model) -> strida.Model:
+def detector(network: strida.Model, open_side: int = 640) -> strida.Model:
     """One model that goes from a photograph of any size to its boxes, their scores and their classes."""
-    size = [side if isinstance(side, int) else USUAL_SIDE for side in network.inputs[0].shape[2:]]
+    size = [side if isinstance(side, int) else open_side for side in network.inputs[0].shape[2:]]
     photo = E.input("photo", ("height", "width", 3), "uint8")
     found = network(vision.as_batch(vision.normalize(vision.letterbox(photo, size))))[0].T  # [count, 4 + classes]
     boxes, scores, classes = vision.nms(found[:, :4], found[:, 4:], centred=True)

@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 from strida.ir.verifier import verify
 from strida.runtime.backend import NativeBackend
 from strida.runtime.devices import open_gpu
@@ -21,3 +23,47 @@ NativeBackend.listener = Verifier()  # of every pass, on every model that a test
 
 if "opencl" in os.environ.get("STRIDA_TEST_DEVICES", ""):
     quick(open_gpu("opencl"))
+
+# Not every system has a wheel of each of these.
+ORACLES = {
+    "MNN",
+    "ai_edge_litert",
+    "cuda",
+    "gguf",
+    "onert",
+    "onnxruntime",
+    "openai",
+    "sklearn",
+    "torch",
+    "tritonclient",
+}
+
+
+def skip_if_an_oracle_is_absent(error):
+    if isinstance(error, ModuleNotFoundError) and error.name in ORACLES:
+        pytest.skip(f"{error.name} is not installed", allow_module_level=True)
+
+
+class Module(pytest.Module):
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            skip_if_an_oracle_is_absent(error.__cause__)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return Module.from_parent(parent, path=module_path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        skip_if_an_oracle_is_absent(error)
+        raise
+
+
+pytest_runtest_setup = pytest_runtest_call

@@ -3,7 +3,6 @@
 import os
 
 import numpy as np
-import onnxruntime
 from onnx import helper, numpy_helper, parser
 
 import strida
@@ -45,6 +44,8 @@ def single(op, *inputs, constants=(), open_sizes=False, outputs=1, opset=21, dom
 
 
 def onnxruntime_answers(model, feeds):
+    import onnxruntime  # here, so that tests which need no oracle run without it
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

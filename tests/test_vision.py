@@ -5,7 +5,7 @@ from PIL import Image
 import strida
 from strida import expr as E
 from strida import vision
-from tests.support import DEVICES, assert_same, onnxruntime_answers
+from tests.support import DEVICES, assert_same, onnxruntime_answers, parse
 
 
 def noise(*shape):
@@ -150,3 +150,48 @@ def test_video_range_runs_from_16_to_235():
 def test_mistakes_are_refused(mistake):
     with pytest.raises(strida.ModelError):
         mistake()
+
+
+@pytest.mark.parametrize(("height", "width"), [(48, 64), (100, 37), (9, 11), (33, 200)])
+def test_letterbox_is_a_plain_resize_between_margins(height, width):
+    picture, scale = noise(height, width, 3), min(48 / height, 64 / width)
+    rows, columns = round(height * scale), round(width * scale)
+    text = 'g (float[1, 3, h, w] x) => (y) { y = Resize<mode = "linear">(x, "", "", sizes) }'
+    feeds = {"x": picture.transpose(2, 0, 1)[None].astype("f")}
+    (resized,) = onnxruntime_answers(parse(text, sizes=[1, 3, rows, columns]), feeds)
+    want, top, left = np.full((48, 64, 3), 114, "f"), (48 - rows) // 2, (64 - columns) // 2
+    want[top : top + rows, left : left + columns] = resized[0].transpose(1, 2, 0)
+    for model in prepared(lambda x: vision.letterbox(x, (48, 64))):
+        assert_same(model(picture), want, atol=0.02)
+    boxes = np.float32([[left, top, left + columns / 2, top + rows / 4], [-5, -5, 70, 70]])
+    for model in prepared(lambda x: vision.unletterbox(boxes, x, (48, 64))):
+        assert_same(model(picture), np.float32([[0, 0, width / 2, height / 4], [0, 0, width, height]]))
+
+
+def survivors(boxes, scores, threshold, iou):
+    def overlap(a, b):
+        shared = np.prod(np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0))
+        return shared / (np.prod(a[2:] - a[:2]) + np.prod(b[2:] - b[:2]) - shared)
+
+    kept, classes = [], scores.argmax(1)
+    for i in np.argsort(-scores.max(1)):
+        if scores[i].max() > threshold and all(
+            classes[i] != classes[j] or overlap(boxes[i], boxes[j]) <= iou for j in kept
+        ):
+            kept.append(i)
+    return kept
+
+
+@pytest.mark.parametrize(("threshold", "limit"), [(0.6, 300), (0.6, 5), (1.0, 300)])
+@pytest.mark.parametrize("centred", [False, True])
+def test_nms_keeps_the_best_of_each_class(threshold, limit, centred):
+    rng = np.random.default_rng(1)
+    given, scores = (rng.random((90, 4), "f") + np.float32([-0.5, -0.5, 0.3, 0.3])) * 50, rng.random((90, 3), "f")
+    corners = np.hstack([given[:, :2] - given[:, 2:] / 2, given[:, :2] + given[:, 2:] / 2])
+    kept = survivors(corners, scores, threshold, 0.45)[:limit]
+    inputs = E.input("boxes", ("n", 4)), E.input("scores", ("n", 3))
+    results = dict(zip("abc", vision.nms(*inputs, threshold=threshold, limit=limit, centred=centred), strict=True))
+    for device in DEVICES:
+        got = strida.build(results, device=device)(boxes=given if centred else corners, scores=scores)
+        for each, want in zip(got, (corners[kept], scores.max(1)[kept], scores.argmax(1)[kept]), strict=True):
+            assert_same(each, want)

@@ -1,10 +1,14 @@
-"""Links exported models into C programs and runs them, under QEMU if they are for another architecture."""
+"""Links exported models into C programs and runs them, under emulation if they are for another system."""
 
 import ctypes
+import json
 import platform
 import re
 import shutil
+import string
 import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,33 +17,55 @@ from strida.codegen.cpu.processors import PRESETS, native_target
 from strida.ir.dtypes import named
 from strida.tools import export
 
+HERE = Path(__file__).parent
+FLAGS = ["-std=c11", "-Wall", "-Wextra", "-pedantic", "-Werror"]
 # Without libgcc, so that code which needs one of its helpers fails to link.
-FLAGS = ["-std=c11", "-Wall", "-Wextra", "-pedantic", "-Werror", "-nodefaultlibs"]
-LIBRARIES = ["-lm", "-lpthread", "-lc"]
+LIBRARIES = ["-nodefaultlibs", "-lm", "-lpthread", "-lc"]
+# The least processor that has what each name promises.
+EMULATED = {"neon": "cortex-a53", "neon-dot": "cortex-a76", "neon-fp16": "cortex-a76", "armv7": "cortex-a7"}
+WINDOWS = "x86_64-w64-mingw32"
 
 
-def toolchain(cpu):
-    """The compiler and the command that runs its programs. Skips the test if there are none."""
-    architecture, _, features = PRESETS.get(cpu, (platform.machine(), "", frozenset()))
-    if architecture == platform.machine():
-        if not features <= native_target().features:
-            pytest.skip(f"this processor cannot run {cpu} code")
-        compiler, emulator = "gcc", []
-    else:
-        compiler = f"{architecture}-linux-gnu-gcc"
-        processor = "cortex-a53" if cpu == "neon" else "max"  # the first has no dot product
-        emulator = [f"qemu-{architecture}", "-cpu", processor, "-L", f"/usr/{architecture}-linux-gnu"]
-    for tool in [compiler, *emulator[:1]]:
+def require(*tools):
+    for tool in tools:
         if not shutil.which(tool):
             pytest.skip(f"{tool} is not installed")
+
+
+def toolchain(cpu, emulated=None):
+    """The compiler and the command that runs its programs. Skips the test if there are none."""
+    if sys.platform != "linux":
+        pytest.skip("these programs are linked as on Linux")
+    architecture, _, features, _ = PRESETS.get(cpu, (platform.machine(), "", frozenset(), 0))
+    if cpu == "windows":
+        compiler, emulator = f"{WINDOWS}-gcc", ["wine"]
+    elif architecture == platform.machine():
+        if not (emulated or features <= native_target().features):
+            pytest.skip(f"this processor cannot run {cpu} code")
+        compiler, emulator = "gcc", [f"qemu-{architecture}", "-cpu", emulated] * bool(emulated)
+    else:
+        system = "arm-linux-gnueabihf" if cpu == "armv7" else f"{architecture}-linux-gnu"
+        processor = emulated or EMULATED.get(cpu, "max")
+        compiler, emulator = (
+            f"{system}-gcc",
+            [f"qemu-{system.split('-')[0]}", "-cpu", processor, "-L", f"/usr/{system}"],
+        )
+    require(compiler, *emulator[:1])
     return compiler, emulator
 
 
 def link(folder, cpu, *files):
     """The command that runs the program."""
     compiler, emulator = toolchain(cpu)
-    subprocess.run([compiler, *FLAGS, *files, *LIBRARIES, "-o", "program"], cwd=folder, check=True)
-    return [*emulator, "./program"]
+    libraries = {"windows": [], "armv7": [*LIBRARIES, "-lgcc"]}.get(cpu, LIBRARIES)  # 32 bits divide 64 in libgcc
+    subprocess.run([compiler, *FLAGS, *files, *libraries, "-o", "program.exe"], cwd=folder, check=True)
+    return [*emulator, "./program.exe"]
+
+
+def exported(model, folder, cpu, **options):
+    """Something whose `run` takes feeds, and gives the outputs of the export for that processor."""
+    kind = Firmware if cpu.startswith("cortex-m") else WebModule if "simd" in cpu else Program
+    return kind(model, folder, cpu, **options)
 
 
 class Program:
@@ -48,8 +74,9 @@ class Program:
     def __init__(self, model, folder, cpu="native", **options):
         toolchain(cpu)
         self.model, self.folder = model, folder
-        self.export = export(model, folder, cpu=cpu, **options)
-        self.command = link(folder, cpu, "model_example.c", "model.o")
+        where = {"target": WINDOWS, "cpu": "x86-64"} if cpu == "windows" else {"cpu": cpu}
+        self.export = export(model, folder, **where, **options)
+        self.command = link(folder, cpu, "model_example.c", "model.obj" if cpu == "windows" else "model.o")
 
     def start(self, feeds, *flags):
         files = []
@@ -58,7 +85,11 @@ class Program:
             array.tofile(self.folder / f"in{number}.bin")
             files.append(f"in{number}.bin:{'x'.join(map(str, array.shape))}")
         command = [*self.command, "-o", "out", *flags, *files]
-        return subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=600)
+        with open(self.folder / "stdout", "w") as out, open(self.folder / "stderr", "w") as errors:
+            # Into files, since Wine's server lingers and would hold pipes open.
+            done = subprocess.run(command, cwd=self.folder, stdout=out, stderr=errors, timeout=600)
+        done.stdout, done.stderr = ((self.folder / name).read_text() for name in ("stdout", "stderr"))
+        return done
 
     def run(self, feeds, *flags):
         finished = self.start(feeds, *flags)
@@ -127,3 +158,73 @@ class Library:
             return self.statuses.get(status, "ERROR_INDEX"), None
         described = zip(self.shapes, map(named, self.types), contents, strict=True)
         return "OK", [np.ndarray(shape, dtype, content) for shape, dtype, content in described]
+
+
+class Firmware:
+    """The example of an export, on an emulated board with so much RAM."""
+
+    BOARDS = {"cortex-m3": "mps2-an385", "cortex-m4": "mps2-an386"}  # noqa: RUF012
+
+    def __init__(self, model, folder, cpu, ram=4 << 20, flags=(), **options):
+        require("arm-none-eabi-gcc", "qemu-system-arm")
+        self.model, self.folder, self.board = model, folder, self.BOARDS[cpu]
+        self.export = export(model, folder, cpu=cpu, **options)
+        core = [f"-mcpu={cpu}", *["-mfloat-abi=hard"] * (cpu == "cortex-m4"), "-Os", "-nostartfiles", "-I.", *flags]
+        memory = [f"-Wl,--defsym=RAM_BYTES={ram},-z,noexecstack", "-T", HERE / "firmware.ld"]
+        sources = [HERE / "firmware.c", "model_example.c", "model.o"]
+        command = ["arm-none-eabi-gcc", *FLAGS, *core, *memory, *sources, "-lm", "-o", "firmware"]
+        subprocess.run(command, cwd=folder, check=True)
+
+    def status(self, feeds):
+        for letter, info in zip(string.ascii_lowercase, self.model.inputs, strict=False):
+            np.asarray(feeds[info.name], info.dtype).tofile(self.folder / f"feed{letter}")
+        command = ["qemu-system-arm", "-M", self.board, "-display", "none", "-semihosting", "-kernel", "firmware"]
+        return int(np.uint8(subprocess.run(command, cwd=self.folder, timeout=600).returncode).view(np.int8))
+
+    def run(self, feeds):
+        assert self.status(feeds) == 0
+        header = (self.folder / "model.h").read_text()
+        self.static_bytes, self.stack_bytes = np.fromfile(self.folder / "useda", np.uint32).tolist()
+        assert self.stack_bytes <= int(re.search(r"about (\d+) KiB", header)[1]) << 10
+        outputs, results = re.findall(r'{"(.*)", "(\w+)", ', header)[len(self.model.inputs) :], {}
+        for letter, (name, dtype) in zip(string.ascii_lowercase, outputs, strict=False):
+            shape = np.fromfile(self.folder / f"size{letter}", np.int64)
+            results[name] = np.ndarray(shape, named(dtype), (self.folder / f"data{letter}").read_bytes())
+        return results
+
+
+class WebModule:
+    """An export in Node."""
+
+    def __init__(self, model, folder, cpu="simd128", **options):
+        require("node")
+        self.model, self.folder = model, folder
+        self.export = export(model, folder, cpu=cpu, **options)
+
+    def packed(self, feeds):
+        tensors = {}
+        for info in self.model.inputs:
+            x = np.asarray(feeds[info.name], info.dtype)
+            kind = {"f": "Float", "i": "Int"}.get(x.dtype.kind, "Uint") if x.dtype != np.float16 else "Uint"
+            array = f"{'Big' * (x.itemsize == 8 and kind != 'Float')}{kind}{8 * x.itemsize}Array"
+            tensors[info.name] = {"array": array, "hex": x.tobytes().hex(), "shape": x.shape}
+        return tensors
+
+    def calls(self, *calls, **options):
+        """For each that is not "reset", the outputs or the error's text."""
+        (self.folder / "calls.json").write_text(json.dumps({"calls": calls, "options": options}))
+        done = subprocess.run(["node", HERE / "web_caller.mjs"], cwd=self.folder, capture_output=True, timeout=600)
+        if done.returncode:
+            raise RuntimeError(done.stderr.decode())
+        printed = json.loads(done.stdout)
+        self.relaxed, types = printed["relaxed"], {info["name"]: named(info["type"]) for info in printed["outputs"]}
+
+        def unpacked(tensors):
+            return {k: np.frombuffer(bytes.fromhex(x["hex"]), types[k]).reshape(x["shape"]) for k, x in tensors.items()}
+
+        return [result if isinstance(result, str) else unpacked(result) for result in printed["results"]]
+
+    def run(self, feeds):
+        (result,) = self.calls(self.packed(feeds))
+        assert not isinstance(result, str), result
+        return result

@@ -8,8 +8,8 @@ import pytest
 
 import strida
 from strida.tools import export
-from tests.support import assert_same, parse, random
-from tests.tools.export_support import Program
+from tests.support import assert_same, onnxruntime_answers, parse, random
+from tests.tools.export_support import Program, exported
 
 
 def integers(*shape, dtype):
@@ -73,6 +73,15 @@ def maths():
     return parse(text), {"x": np.append(random(40) * 3, np.float32([0, 0.5, 2.5, np.nan, -100]))}
 
 
+def doubles():
+    """They call the C library, which JavaScript stands in for."""
+    ops = ["Exp", "Log", "Tanh", "Erf", "Sin", "Cos", "Tan", "Asin", "Acosh", "Atanh", "Sinh", "Softplus", "Gelu"]
+    nodes = " ".join(f"y{op} = {op}(x)" for op in ops)
+    outputs = ", ".join(f"y{op}" for op in ops)
+    text = f"g (double[n] x) => ({outputs}, power, rest) {{ {nodes} power = Pow(one, x) rest = Mod<fmod = 1>(x, one) }}"
+    return parse(text, one=1.0), {"x": np.append(np.linspace(-9, 9, 181), [np.nan, np.inf, -np.inf])}
+
+
 def halves():
     text = """g (float16[n, 19] h, float[n, 19] x) => (sum, wide, narrow, brain, product) {
         sum = Add(h, h)
@@ -113,13 +122,19 @@ CASES = [products, convolutions, attention, rows, maths, halves, int8]
 OLDER_X86 = [(maths, "x86-64"), (halves, "x86-64"), (int8, "x86-64"), (halves, "avx2"), (int8, "avx2")]
 
 
-@pytest.mark.parametrize(("case", "cpu"), [*itertools.product(CASES, ["neon", "neon-dot"]), *OLDER_X86])
+EVERY_CASE = ["neon", "armv7", "cortex-m4", "simd128"]
+OTHERS = [(int8, "neon-dot"), (int8, "neon-i8mm"), (int8, "cortex-m3"), (rows, "cortex-m3")]
+OTHERS += [(maths, "windows"), (convolutions, "windows"), (doubles, "simd128"), (convolutions, "relaxed-simd")]
+
+
+@pytest.mark.parametrize(("case", "cpu"), [*itertools.product(CASES, EVERY_CASE), *OLDER_X86, *OTHERS])
 def test_kernels_match_the_reference(case, cpu, tmp_path):
     model, feeds, wanted = prepared(case)
-    results = Program(model, tmp_path, cpu, examples=[feeds]).run(feeds, "-t", "2")
+    program = exported(model, tmp_path, cpu, examples=[feeds])
+    results = program.run(feeds, *["-t", "2"] * isinstance(program, Program))
     assert list(results) == list(wanted)
     for name, want in wanted.items():
-        assert_same(results[name], want)
+        assert_same(results[name], want, *[1e-12, 1e-14] * (case is doubles))
 
 
 def test_the_convolutions_include_winograd(tmp_path):
@@ -135,3 +150,62 @@ def test_the_dot_product_instruction_is_used_where_there_is_one(tmp_path):
         words = np.frombuffer(code, "<u4", len(code) // 4)
         by_vector, by_lane = words & 0xFFE0FC00 == 0x4E809400, words & 0xFFC0F400 == 0x4F80E000  # SDOT's encodings
         assert (by_vector | by_lane).any() == (cpu == "neon-dot")
+
+
+def instructions(folder, mask, pattern):
+    code = (folder / "model.o").read_bytes()
+    return (np.frombuffer(code, "<u4", len(code) // 4) & mask == pattern).sum()
+
+
+@pytest.mark.parametrize("count", [1, 2, 7, 23])
+def test_i8mm_takes_any_number_of_rows(count, tmp_path):
+    text = f"g (uint8[{count}, 44] x) => (y, z) {{ y = MatMulInteger(x, w, zero) z = MatMulInteger(x, v) }}"
+    w, v = integers(44, 36, dtype=np.int8), integers(44, 3, dtype=np.int8)
+    source = parse(text, w=w, v=v, zero=np.uint8(7))
+    feeds = {"x": integers(count, 44, dtype=np.uint8)}
+    results = Program(strida.load(source), tmp_path, "neon-i8mm").run(feeds)
+    assert instructions(tmp_path, 0xFFE0FC00, 0x4E80A400)  # SMMLA
+    assert_same(results["y"], (feeds["x"].astype(np.int32) - 7) @ w)
+    assert_same(results["z"], feeds["x"].astype(np.int32) @ v)
+
+
+@pytest.mark.parametrize("case", [products, convolutions])
+def test_fp16_arithmetic_is_close(case, tmp_path):
+    model, feeds, wanted = prepared(case)
+    results = Program(model, tmp_path, "neon-fp16", examples=[feeds], precision="fp16").run(feeds)
+    by_vector, by_lane = instructions(tmp_path, 0xFFE0FC00, 0x4E400C00), instructions(tmp_path, 0xFFC0F400, 0x4F001000)
+    assert by_vector + by_lane  # FMLA of halves
+    for name, want in wanted.items():
+        assert_same(results[name], want, rtol=0, atol=4e-3 * np.abs(want).max())
+
+
+def test_long_sums_of_halves_do_not_stall(tmp_path):
+    """In 16 bits alone, adding 1 to 2048 changes nothing."""
+    model = strida.load(parse("g (float[3, 5000] x) => (y) { y = MatMul(x, w) }", w=np.ones((5000, 16), "f")))
+    results = Program(model, tmp_path, "neon-fp16", precision="fp16").run({"x": np.ones((3, 5000))})
+    assert (results["y"] == 5000).all()
+
+
+@pytest.mark.parametrize(("case", "cpu"), [(convolutions, "native"), (int8, "x86-64"), (int8, "neon")])
+def test_small_weights_give_the_same_results(case, cpu, tmp_path):
+    model, feeds, wanted = prepared(case)
+    results = Program(model, tmp_path, cpu, examples=[feeds], weights="small").run(feeds)
+    for name, want in wanted.items():
+        assert_same(results[name], want)
+
+
+def test_weights_stay_small_or_are_halved_or_their_growth_is_told(tmp_path):
+    text = """g (float[n, 64, 28, 28] x, int64[m] i) => (y, z, huge) {
+        y = Conv<pads = [1, 1, 1, 1]>(x, w)  z = Gather(table, i)  huge = MatMul(z, beyond)
+    }"""
+    weights = {"w": random(64, 64, 3, 3), "table": random(1100, 64), "beyond": np.abs(random(64, 16)) * 1e6}
+    model, stored = strida.load(parse(text, **weights)), sum(x.nbytes for x in weights.values())
+    (note,) = export(model, tmp_path).notes
+    assert "have grown from 433 kB" in note and 'weights="small"' in note
+    for form, share in ("small", 1), ("fp16", 0.5):
+        program = Program(model, tmp_path, weights=form)
+        assert not program.export.notes and (tmp_path / "model.weights").stat().st_size < 1.03 * share * stored
+    feeds = {"x": random(2, 64, 28, 28), "i": np.array([1099, 0, 5])}
+    rounded = weights | {name: weights[name].astype(np.float16).astype(np.float32) for name in ("w", "table")}
+    for got, want in zip(program.run(feeds).values(), onnxruntime_answers(parse(text, **rounded), feeds), strict=True):
+        assert_same(got, want, atol=1e-5 * np.abs(want).max())

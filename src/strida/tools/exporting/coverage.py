@@ -119,6 +119,8 @@ def _comparison(guard: Guard) -> str:
     """With each term on the side where it is added."""
     left: Size = sum(Sym({atoms: n}) if atoms else n for atoms, n in guard.size.terms.items() if n > 0)
     right = left - guard.size
+    if guard.relation != ">=" and str(right) < str(left):  # a condition and its mirror image then read alike
+        left, right = right, left
     if isinstance(left, int):
         return f"{right} is {'at most' if guard.relation == '>=' else _RELATIONS[guard.relation]} {left}"
     return f"{left} is {_RELATIONS[guard.relation]} {right}"

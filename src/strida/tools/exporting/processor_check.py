@@ -28,7 +28,7 @@ _CPUID = {
 _OSXSAVE = 27  # of leaf 1; the system then says in XCR0 which registers it saves
 _SAVED_FOR_AVX, _SAVED_FOR_AVX512 = 0x06, 0xE0
 _ARMV7_BITS = {"neon": 12, "vfp4": 16}  # of AT_HWCAP
-_ID_ISAR3, _CPACR = 0xE000ED6C, 0xE000ED88  # addresses in a Cortex-M's system control block
+_CPACR = 0xE000ED88  # the address of the register by which a Cortex-M switches its FPU on
 
 CHECKED = frozenset({"neon", *ARM_FEATURES, *(name for bits in _CPUID.values() for name in bits)})
 
@@ -132,11 +132,10 @@ def _apple(k: Builder, target: Target) -> Iterable[Value]:
 
 
 def _cortex_m4(k: Builder) -> Value:
-    """Whether it has the DSP instructions, and its FPU is switched on. Only privileged code may look."""
+    """Whether it has an FPU, which comes with the DSP instructions, and that is on. Only privileged code may look."""
     suitable = k.variable(1, BOOL)
     with k.when((_special_register(k, "control") & 1).eq(0)):
-        simd_level, access = (k.value(address).cast(U32.pointer).load() for address in (_ID_ISAR3, _CPACR))
-        suitable.store(((simd_level >> 4 & 15) >= 3) & (access >> 20 & 15).ne(0))
+        suitable.store((k.value(_CPACR).cast(U32.pointer).load() >> 20 & 15).ne(0))
     return suitable.load()
 
 
