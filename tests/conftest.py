@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -27,6 +28,8 @@ if "opencl" in os.environ.get("STRIDA_TEST_DEVICES", ""):
 # Not every system has a wheel of each of these.
 ORACLES = {
     "MNN",
+    "_tools",  # MNN's converter
+    "skl2onnx",
     "ai_edge_litert",
     "cuda",
     "gguf",
@@ -67,3 +70,13 @@ def pytest_runtest_call():
 
 
 pytest_runtest_setup = pytest_runtest_call
+
+
+@pytest.fixture
+def symbolic_links(tmp_path_factory):
+    """Windows lets only some users make them."""
+    link = tmp_path_factory.mktemp("links") / "link"
+    with contextlib.suppress(OSError):
+        link.symlink_to("target")
+    if not link.is_symlink():
+        pytest.skip("this user cannot make symbolic links")

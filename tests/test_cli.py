@@ -234,7 +234,7 @@ def test_a_name_neither_begins_a_line_nor_needs_utf8(monkeypatch, capsys):
 
 
 @pytest.fixture
-def photos():
+def photos(symbolic_links):
     Path("photos/warm/.cache").mkdir(parents=True)
     Path("photos/warm/again").symlink_to("..")
     for name, colour in ("b.JPG", "blue"), ("warm/r.png", "red"), ("warm/unnamed", "red"), ("warm/.cache/x.png", "red"):

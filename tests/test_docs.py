@@ -12,11 +12,11 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
@@ -52,7 +52,7 @@ def test_the_example_of_fusion_shows_what_the_command_prints(tmp_path, monkeypat
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / file if file else page
         assert target.exists()
         assert not anchor or anchor in anchors(target)
@@ -62,5 +62,5 @@ def test_named_paths_exist():
     """A page may leave out the folders that a path begins with."""
     folders = ("src", "tests", "scripts", "benchmarks", "examples")
     paths = [f"/{path.relative_to(ROOT).as_posix()}" for folder in folders for path in (ROOT / folder).rglob("*")]
-    named = {name for page in PAGES for name in re.findall(r"`(\w[\w/]*(?:\.py|/))`", page.read_text())}
+    named = {name for page in PAGES for name in re.findall(r"`(\w[\w/]*(?:\.py|/))`", page.read_text("utf-8"))}
     assert [name for name in named if not any(path.endswith("/" + name.rstrip("/")) for path in paths)] == []

@@ -2,11 +2,10 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads Linux's process tables")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's process tables")
 
 # Each test has a process of its own, so that other tests' memory and threads do not count.
 PRELUDE = """

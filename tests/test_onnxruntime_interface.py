@@ -324,7 +324,7 @@ assert not [name for name, x in sys.modules.items() if "onnxruntime_pybind11" in
 
 
 @pytest.mark.parametrize("real", ["absent", "present"])
-def test_install(real, tmp_path):
+def test_install(real, tmp_path, symbolic_links):
     (tmp_path / "m.onnx").write_bytes(LAYER)
     packages, paths = Path(onnxruntime.__file__).parent.parent, [str(Path(strida.__file__).parent.parent), *sys.path]
     if real == "absent":

@@ -1,6 +1,5 @@
 """How a model behaves in a running program: stopping, threads, reports, and what it takes as input."""
 
-import os
 import signal
 import threading
 import time
@@ -54,7 +53,7 @@ def stop_by_interrupting(model):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs start with it ignored
     try:
         with pytest.raises(KeyboardInterrupt):
-            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+            threading.Timer(0.05, signal.raise_signal, (signal.SIGINT,)).start()
             model.run({"step": 0}, timeout=60)
     finally:
         signal.signal(signal.SIGINT, before)

@@ -1,5 +1,6 @@
 """What a service needs of a model: its own output arrays, stopping one run, compiling ahead, and bounded memory."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -136,6 +137,7 @@ def test_working_memory_shrinks_after_one_large_call():
     ],
     ids=["cgroup v2", "cgroup v1"],
 )
+@pytest.mark.skipif(sys.platform != "linux", reason="control groups are Linux's")
 def test_the_quotas_of_a_container_are_respected(membership, files, tmp_path, monkeypatch):
     for name, text in {**files, "membership": membership}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

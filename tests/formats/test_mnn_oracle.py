@@ -11,6 +11,7 @@ import _tools  # MNN's converter itself; the command-line wrapper in MNN.tools u
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from MNN import expr, nn
 
 import strida
@@ -23,6 +24,8 @@ SEEDS = range(int(os.environ.get("STRIDA_MNN_SEEDS", "1")))  # for each family o
 
 def apart(function, *arguments):
     """MNN can corrupt its own heap, so each use of it gets a process of its own."""
+    if sys.platform == "win32":
+        pytest.skip("the converter runs in a forked child")
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(function, *arguments).result()
 

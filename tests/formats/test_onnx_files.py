@@ -20,7 +20,7 @@ def save_with_weights_file(folder, location="model.onnx_data"):
     return folder / "model.onnx"
 
 
-def test_a_hub_cache_links_both_files_to_blobs(tmp_path):
+def test_a_hub_cache_links_both_files_to_blobs(tmp_path, symbolic_links):
     save_with_weights_file(tmp_path / "blobs")
     snapshot = tmp_path / "snapshots" / "main" / "onnx"
     snapshot.mkdir(parents=True)
@@ -43,7 +43,7 @@ def test_missing_and_short_weights_are_explained(tmp_path):
 
 
 @pytest.mark.parametrize("location", ["../other.bin", "..\\other.bin", "{folder}/other.bin", "link.bin"])
-def test_weights_cannot_lie_outside_the_models_folder(tmp_path, location):
+def test_weights_cannot_lie_outside_the_models_folder(tmp_path, location, symbolic_links):
     (tmp_path / "other.bin").write_bytes(W.tobytes())
     path = save_with_weights_file(tmp_path / "model", location.format(folder=tmp_path))
     (path.parent / "link.bin").symlink_to(tmp_path / "other.bin")

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+import sys
 from contextlib import contextmanager
 from unittest import mock
 
@@ -12,8 +13,14 @@ from strida.devices.cpu import Cpu
 from strida.devices.memory import Allocation
 from strida.runtime import execution, program, workspace
 
-_protect = ctypes.CDLL(None).mprotect
-_protect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+def forbid(address, size):
+    place = ctypes.c_void_p(address), ctypes.c_size_t(size)
+    if sys.platform == "win32":
+        no_access = 1
+        assert ctypes.CDLL("kernel32").VirtualProtect(*place, no_access, ctypes.byref(ctypes.c_uint32()))
+    else:
+        assert ctypes.CDLL(None).mprotect(*place, 0) == 0
 
 
 def guarded(shape, dtype=np.uint8):
@@ -23,7 +30,7 @@ def guarded(shape, dtype=np.uint8):
     block = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
     block[:] = 0xFF
     for page in (0, end):
-        assert _protect(block.ctypes.data + page, mmap.PAGESIZE, 0) == 0
+        forbid(block.ctypes.data + page, mmap.PAGESIZE)
     return block[end - size : end].view(dtype).reshape(shape)
 
 

@@ -152,6 +152,7 @@ def test_it_needs_its_key_and_is_ready_only_once_it_has_compiled():
     assert [status for status, _ in statuses] == [200, 503, 503, 200, 200, 401, 401, 401, 401]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="there, terminating a process gives it no notice")
 def test_the_command_finishes_what_is_under_way_when_it_is_terminated(tmp_path):
     (trips,) = E.while_loop(lambda n: n < limit, lambda n: n + 1, 0 * (limit := E.input("limit", (), "int64")))
     strida.build({"trips": trips}).save(tmp_path / "slow.onnx")

@@ -95,7 +95,7 @@ class ModelFile:
             raise ModelError(f'the model keeps its weights in "{location}"; load it by its path, not as bytes')
         relative = PurePosixPath(location.replace("\\", "/"))
         outside = ModelError(f'{self.name} refers to "{location}", which is outside its own folder')
-        if relative.is_absolute() or ".." in relative.parts or "\0" in location:
+        if relative.is_absolute() or Path(location).drive or ".." in relative.parts or "\0" in location:
             raise outside
         if self.fetch:
             self.fetch(str(relative))

@@ -89,7 +89,7 @@ def test_invalid_packages(form, members, message, tmp_path):
         strida.load(form(members, tmp_path))
 
 
-def test_a_link_cannot_leave_the_package(tmp_path):
+def test_a_link_cannot_leave_the_package(tmp_path, symbolic_links):
     folder = as_folder(package(["link.circle"]), tmp_path)
     (tmp_path / "outside.circle").write_bytes(one_operator("NEG"))
     (folder / "link.circle").symlink_to(tmp_path / "outside.circle")

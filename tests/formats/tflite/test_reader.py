@@ -145,6 +145,6 @@ def test_damage_raises_only_our_own_errors():
 
 
 def test_every_operator_is_named_in_a_test():
-    text = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
+    text = "".join(path.read_text("utf-8") for path in Path(__file__).parent.glob("test_*.py"))
     words = set(text.replace('"', " ").split())
     assert sorted(set(tflite.OPERATORS) - words) == []

@@ -28,7 +28,7 @@ _CPUID = {
 _OSXSAVE = 27  # of leaf 1; the system then says in XCR0 which registers it saves
 _SAVED_FOR_AVX, _SAVED_FOR_AVX512 = 0x06, 0xE0
 _ARMV7_BITS = {"neon": 12, "vfp4": 16}  # of AT_HWCAP
-_CPACR = 0xE000ED88  # the address of the register by which a Cortex-M switches its FPU on
+_CPACR, _FPU_ACCESS = 0xE000ED88, 15 << 20  # the register and the bits by which a Cortex-M switches its FPU on
 
 CHECKED = frozenset({"neon", *ARM_FEATURES, *(name for bits in _CPUID.values() for name in bits)})
 
@@ -57,7 +57,7 @@ def is_suitable(k: Builder, target: Target) -> Value:
     if target.is_wasm or target.cpu == "cortex-m3":  # the first is validated as it loads, and every core has the other
         return k.value(1, BOOL)
     if target.is_microcontroller:
-        return _cortex_m4(k)
+        return k.emit("call", BOOL, (), _cortex_m4())
     passed = global_variable(k, "processor_has_passed")  # in a virtual machine, asking takes many microseconds
     with k.when(passed.load().eq(0)):
         passed.store(k.emit("call", I32, (), _test(target)))
@@ -131,19 +131,19 @@ def _apple(k: Builder, target: Target) -> Iterable[Value]:
             yield answer.load().ne(0)
 
 
-def _cortex_m4(k: Builder) -> Value:
+def _cortex_m4() -> Function:
     """Whether it has an FPU, which comes with the DSP instructions, and that is on. Only privileged code may look."""
-    suitable = k.variable(1, BOOL)
-    with k.when((_special_register(k, "control") & 1).eq(0)):
-        suitable.store((k.value(_CPACR).cast(U32.pointer).load() >> 20 & 15).ne(0))
-    return suitable.load()
-
-
-def _special_register(k: Builder, name: str) -> Value:
-    text = f"""define i32 @read_{name}() #0 {{
-  %value = call i32 @llvm.read_register.i32(metadata !{{!"{name}"}})
-  ret i32 %value
+    text = f"""define i1 @has_fpu() #0 {{
+  %control = call i32 @llvm.read_register.i32(metadata !{{!"control"}})
+  %unprivileged = trunc i32 %control to i1
+  br i1 %unprivileged, label %trust, label %look
+trust:
+  ret i1 true
+look:
+  %cpacr = load volatile i32, ptr inttoptr (i32 {_CPACR} to ptr)
+  %access = and i32 %cpacr, {_FPU_ACCESS}
+  %is_on = icmp ne i32 %access, 0
+  ret i1 %is_on
 }}
 """
-    declarations = frozenset({"i32 @llvm.read_register.i32(metadata)"})
-    return k.emit("call", U32, (), Function(f"read_{name}", text, declarations, (), f"i32 @read_{name}()"))
+    return Function("has_fpu", text, frozenset({"i32 @llvm.read_register.i32(metadata)"}), (), "i1 @has_fpu()")

@@ -25,8 +25,13 @@ _CUSTOM_SECTION, _DATA_SECTION = 0, 11
 _STACK_MARGIN = 256 << 10  # bytes; nothing guards the stack's end, and memory is cheap here
 _ARRAYS = {  # narrow floats are handed over as their bits
     **{f"{kind}{bits}": f"{kind.title()}{bits}Array" for kind in ("int", "uint") for bits in (8, 16, 32)},
-    **{"int64": "BigInt64Array", "uint64": "BigUint64Array", "float32": "Float32Array", "float64": "Float64Array"},
-    **{"bool": "Uint8Array", "float16": "Uint16Array", "bfloat16": "Uint16Array"},
+    "int64": "BigInt64Array",
+    "uint64": "BigUint64Array",
+    "float32": "Float32Array",
+    "float64": "Float64Array",
+    "bool": "Uint8Array",
+    "float16": "Uint16Array",
+    "bfloat16": "Uint16Array",
 }
 
 
