@@ -1,5 +1,6 @@
 import contextlib
 import os
+import sys
 
 import pytest
 
@@ -52,6 +53,7 @@ class Module(pytest.Module):
         try:
             return super().collect()
         except self.CollectError as error:
+            sys.modules.pop(self.nodeid.removesuffix(".py").replace("/", "."), None)  # others may import it
             skip_if_an_oracle_is_absent(error.__cause__)
             raise
 

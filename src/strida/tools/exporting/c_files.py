@@ -95,8 +95,9 @@ def _firmware_example(package: Package, name: str) -> bytes:
 
 
 def _info(tensor: Described, classes: str = "NULL") -> str:
-    shape, meaning = tensor.shape, f"{tensor.scale!r}, {tensor.zero_point}, {classes}"
-    return f'{{"{_escaped(tensor.name)}", "{tensor.dtype}", {tensor.dtype.itemsize}, {len(shape)}, {_shape(shape)}, {meaning}}}'
+    name, dtype, shape, scale, zero_point = tensor
+    meaning = f"{scale!r}, {zero_point}, {classes}"
+    return f'{{"{_escaped(name)}", "{dtype}", {dtype.itemsize}, {len(shape)}, {_shape(shape)}, {meaning}}}'
 
 
 def _shape(sizes: Sequence[int]) -> str:

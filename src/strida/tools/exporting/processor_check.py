@@ -14,6 +14,7 @@ from strida.system import ARM_FEATURES, AT_HWCAP
 from strida.tools.exporting.linking import global_variable, table, with_attributes
 
 _EAX, _EBX, _ECX, _EDX = range(4)
+_ANY_X86 = '"target-cpu"="x86-64" "target-features"="+xsave"'
 _EXTENDED = 0x80000001
 # By the leaf, the subleaf and the register of CPUID: the bit of each feature.
 _CPUID = {
@@ -50,7 +51,7 @@ _CPUID_CODE = {
 
 def for_any_processor(function: Function, target: Target) -> Function:
     """For what runs before the test has passed. Only on x86 could LLVM use an extension for ordinary code."""
-    return with_attributes(function, '"target-cpu"="x86-64" "target-features"="+xsave"') if target.is_x86 else function
+    return with_attributes(function, _ANY_X86) if target.is_x86 else function
 
 
 def is_suitable(k: Builder, target: Target) -> Value:
@@ -103,7 +104,7 @@ def _cpuid() -> Function:
     """`void cpuid(uint32 leaf, uint32 subleaf, uint32 registers[4])`"""
     code = " ".join(_CPUID_CODE.values()).split()
     escaped = "".join(f"\\{byte}" for byte in code)
-    text = f"""define void @cpuid(i32 %leaf, i32 %subleaf, ptr %registers) #0 "target-cpu"="x86-64" "target-features"="" {{
+    text = f"""define void @cpuid(i32 %leaf, i32 %subleaf, ptr %registers) #0 {_ANY_X86} {{
   call x86_64_sysvcc void @cpuid.code(i32 %leaf, i32 %subleaf, ptr %registers)
   ret void
 }}
