@@ -45,8 +45,8 @@ class Tile(NamedTuple):
         spare = {"pmaddwd": 2, "vpmaddubsw": 3}.get(product, 1 if target.has_fma or "float" not in product else 2)
         shapes = [(min((target.registers - spare) // count - 1, tuning.TILE_MOST_ROWS), count) for count in range(1, 5)]
         shapes = arm_tiles.SHAPES.get(product, [(rows, count) for rows, count in shapes if rows >= 4])
-        if target.is_microcontroller:  # its vectors are four scalar registers each
-            return cls(target, product, *tuning.TILE_OF_MICROCONTROLLER)
+        if target.is_wasm or target.is_microcontroller:
+            shapes = tuning.WASM_TILES if target.is_wasm else tuning.MICROCONTROLLER_TILES
 
         def cost(tile: Tile) -> float:
             loads_per_product = 1 / tile.rows + 1 / tile.vectors
@@ -192,15 +192,17 @@ def _tile_function(tile: Tile, height: int, strided: bool, lines: int) -> Functi
                     total.store(pinned(tile.target, dot(tile.target, tile.product, total.load(), a, b)))
 
     # Unrolled, a strided loop would need a register for each row and step.
-    unrolled, rounds = k.value(0) if strided else depth & -tuning.TILE_UNROLL, depth // tuning.TILE_UNROLL
+    # A WebAssembly engine would move all its loads to the top, and spill.
+    is_rolled = strided or tile.target.is_microcontroller or (tile.target.is_wasm and not tile.is_low(height))
+    unrolled, rounds = k.value(0) if is_rolled else depth & -tuning.TILE_UNROLL, depth // tuning.TILE_UNROLL
     for tap in k.range(0, taps):
         rows = [(table + tap * tile.rows + row).load() for row in range(height)]
         weights = panel + tap * depth * tile.columns
-        if tile.is_low(height) and not (lines or strided):
+        if tile.is_low(height) and not (lines or is_rolled):
             # A low tile waits for its weights, and the processor fetches several distant streams faster than one.
             for first in k.range(0, rounds):
                 advance(weights, rows, [first + rounds * part for part in range(tuning.TILE_UNROLL)])
-        elif not strided:
+        elif not is_rolled:
             for first in k.range(0, unrolled, tuning.TILE_UNROLL):
                 advance(weights, rows, [first + offset for offset in range(tuning.TILE_UNROLL)])
                 ahead.store(ahead.load() + ahead_step)
