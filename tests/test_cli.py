@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -116,7 +117,7 @@ def test_flow_is_traced_and_a_long_run_stopped(strida):
         ("run sub.onnx --size m=2", "no open size 'm'; it has 'n'"),
         ("run sub.onnx --size n=many", "NAME=N"),
         ("run sub.onnx --size n=99999999999999", "does not fit in memory"),
-        ("run sub.onnx -o absent/out.npz", "absent/out.npz: No such file"),
+        ("run sub.onnx -o absent/out.npz", "out.npz: No such file"),
         ("run sub.onnx --device gpu", "no device 'gpu'"),
         ("bench sub.onnx --runs 0", "1 or more"),
         ("convert sub.onnx -o sub.onnx", "the model itself"),
@@ -214,7 +215,7 @@ def test_devices(strida):
 def test_the_module_runs_as_a_program():
     done = subprocess.run([sys.executable, "-m", "strida", "run", "absent.onnx"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (2, "")
-    assert done.stderr == "error: cannot read absent.onnx: No such file or directory\n"
+    assert re.fullmatch(r"error: cannot read absent.onnx: [\w .]+\n", done.stderr)  # in the system's words
 
 
 @pytest.mark.parametrize("command", [command.callback.__name__ for command in app.registered_commands])
