@@ -1,5 +1,6 @@
 """What a service needs of a model: its own output arrays, stopping one run, compiling ahead, and bounded memory."""
 
+import queue
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,9 @@ import pytest
 import strida
 from strida import expr as E
 from strida import system, tuning
+from strida.devices import thread_pool
+from strida.devices.thread_pool import Native, ThreadPool
+from strida.executable.threads import Shared
 from strida.runtime.model import session_of
 from tests.support import DEVICES, assert_same, parse, random
 
@@ -146,3 +150,18 @@ def test_the_quotas_of_a_container_are_respected(membership, files, tmp_path, mo
     monkeypatch.setattr(system, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(system, "_core_quotas", system._core_quotas.__wrapped__)
     assert (system.available_cores(), system.available_memory.__wrapped__()) == (1, 4096)
+
+
+def test_a_worker_that_was_falling_asleep_does_not_miss_the_next_run(monkeypatch):
+    """Its first stint ends just as a run begins, which therefore does not find it among the sleepers."""
+    monkeypatch.setattr(thread_pool, "_pools", {})  # so that no model takes this one
+    pool, stints, began = ThreadPool(2), queue.SimpleQueue(), []
+
+    def work(words, number):
+        is_first = not began
+        began.append(number)
+        pool._words[Shared.RUNS] = is_first
+        stints.put(number)
+
+    pool.wake(Native(None, work, []))
+    assert [stints.get(timeout=30) for _ in range(2)] == [1, 1]

@@ -5,13 +5,14 @@ from __future__ import annotations
 import ctypes
 import functools
 import queue
+import time
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from strida import system
+from strida import system, tuning
 from strida.background import start_thread
 from strida.codegen.constants import aligned_bytes
 from strida.codegen.cpu import jit
@@ -49,6 +50,7 @@ class ThreadPool:
         self.address: int = self._words.ctypes.data
         self._inboxes: list[queue.SimpleQueue[Native | None]] = []
         self._asleep: list[int] = []
+        self._last_call = [0]  # of `wake`, in nanoseconds
         self.reset()
         weakref.finalize(self, _dismiss, self._inboxes)
         _pools[threads] = self
@@ -66,6 +68,7 @@ class ThreadPool:
         self._asleep = list(self._unstarted)
 
     def wake(self, code: Native) -> None:
+        self._last_call[0] = time.perf_counter_ns()
         while self._asleep:
             try:
                 number = self._asleep.pop()
@@ -74,14 +77,19 @@ class ThreadPool:
             self._inboxes[number].put(code)
             if number in self._unstarted:
                 self._unstarted.remove(number)
-                args = self._words, number, self._inboxes[number], self._asleep
+                args = self._words, number, self._inboxes[number], self._asleep, self._last_call
                 start_thread(_serve, *args, name=f"strida-{number}")  # if it fails, the others take its share
 
 
-def _serve(words: np.ndarray, number: int, inbox: queue.SimpleQueue[Native | None], asleep: list[int]) -> None:
+def _serve(
+    words: np.ndarray, number: int, inbox: queue.SimpleQueue[Native | None], asleep: list[int], last_call: list[int]
+) -> None:
     """Holds no reference to the pool, so that the workers end with it."""
     while (code := inbox.get()) is not None:
         code.work(words.ctypes.data, number)
+        # A caller that was busy in Python may have begun its next run while this thread waited for the GIL.
+        while words[Shared.RUNS] or time.perf_counter_ns() - last_call[0] < tuning.IDLE_NANOSECONDS:
+            code.work(words.ctypes.data, number)
         asleep.append(number)
 
 
