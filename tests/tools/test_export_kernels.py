@@ -194,6 +194,15 @@ def test_small_weights_give_the_same_results(case, cpu, tmp_path):
         assert_same(results[name], want)
 
 
+@pytest.mark.parametrize("zero", [0, 131, 255, np.arange(40) * 6])
+def test_bytes_with_any_zero_point_stay_exact(zero, tmp_path):
+    w, x, zero = integers(301, 40, dtype=np.uint8), integers(5, 301, dtype=np.uint8), np.asarray(zero, np.uint8)
+    source = parse('g (uint8[5, 301] x) => (y) { y = MatMulInteger(x, w, "", zero) }', w=w, zero=zero)
+    program = Program(strida.load(source), tmp_path, "x86-64", weights="small")
+    assert_same(program.run({"x": x})["y"], x.astype(np.int32) @ (w.astype(np.int32) - zero))
+    assert zero.ndim or (tmp_path / "model.weights").stat().st_size < 1.3 * w.size
+
+
 def test_weights_stay_small_or_are_halved_or_their_growth_is_told(tmp_path):
     text = """g (float[n, 64, 28, 28] x, int64[m] i) => (y, z, huge) {
         y = Conv<pads = [1, 1, 1, 1]>(x, w)  z = Gather(table, i)  huge = MatMul(z, beyond)

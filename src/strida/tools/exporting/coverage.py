@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -31,7 +32,19 @@ def in_words(conditions: Conditions, inputs: Collection[str]) -> str:
         if pattern.name in inputs or pattern.elements
     ]
     limits = " and ".join(dict.fromkeys(_limits(conditions.guards)))
-    return (", ".join(parts) or "every call") + (f" where {limits}" if limits else "")
+    text, names = (", ".join(parts) or "every call") + (f" where {limits}" if limits else ""), _names(conditions)
+    return re.sub(r"#(size|value)[\d.]+", lambda symbol: names.get(symbol[0], symbol[0]), text)
+
+
+def _names(conditions: Conditions) -> dict[str, str]:
+    """For each symbol, where it first appears. That stands in for those that the model has not named."""
+    names: dict[str, str] = {}
+    for pattern in conditions.patterns:
+        for axis, size in enumerate(pattern.shape):
+            names.setdefault(str(size), f"{pattern.name}.shape[{axis}]")
+        for place, element in enumerate(pattern.elements or ()):
+            names.setdefault(str(element), f"{pattern.name}[{place}]" if pattern.shape else pattern.name)
+    return names
 
 
 def _limits(guards: Sequence[Guard]) -> Iterator[str]:

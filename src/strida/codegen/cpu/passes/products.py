@@ -97,7 +97,9 @@ def _weights(right: Tensor, tile: Tile, run: Size, rows: Size) -> tuple[Unpackin
         *batch, depth, columns = right.shape
         runs = extended(right.cast(amx.bfloat16()).reshape((*batch, depth // run, run, columns)), -2, amx.SIDE)
         return None, [panels(runs.reshape((*batch, product(runs.shape[-3:-1]), columns)), tile)]
-    if tile.packing >= 4 or tile.byte_weights:
+    if tile.byte_offset is not None:  # padded first, so that the padding stands for 0 too
+        return None, [panels((extended(right.cast(INT16), -2, tile.packing) - tile.byte_offset).cast(INT8), tile)]
+    if tile.packing >= 4:
         return None, [panels(right, tile)]
     if tile.packing > 1 or tile.product == "float16":
         return None, [panels(_as_multiplied(right, tile)[0], tile)]

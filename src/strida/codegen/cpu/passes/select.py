@@ -15,7 +15,6 @@ from strida.codegen.cpu.passes import coded_products, products, sliding
 from strida.codegen.cpu.target import Target
 from strida.codegen.cpu.templates import amx_attention, attention, few_queries, winograd
 from strida.codegen.cpu.templates.tile import DotKind, Tile
-from strida.codegen.kernel.elementwise import stored_type
 from strida.codegen.key_shares import has_few_queries
 from strida.codegen.operands import in_memory, product_as_reduction
 from strida.errors import UnsupportedError
@@ -74,7 +73,7 @@ def _tile(op: MatMul | Conv, columns: Size, target: Target) -> Tile | None:
         if kind == "sdot" and "i8mm" in target.features and expected(right.shape[-2]) >= tuning.SMMLA_FEWEST_CHANNELS:
             kind = "smmla"
         if kind == "pmaddwd" and target.keeps_weights_small:
-            return Tile.choose(target, kind, columns)._replace(byte_weights=stored_type(right.dtype))
+            return Tile.choose(target, kind, columns)._replace(byte_offset=_byte_offset(right))
     elif left.dtype == FLOAT32 and read_rounded(op, target):
         kind = "float16" if target.multiplies_float16 else "amx" if target.has_matrix_unit else "bfloat16"
     elif left.dtype == FLOAT32:
@@ -98,6 +97,15 @@ def read_rounded(op: Buffer, target: Target) -> Sequence[Tensor]:
     weights, columns = op.operands[1], op.shape[-1] // (op.groups if isinstance(op, Conv) else 1)
     plain = weights.unbroadcast().is_constant and not is_compressed(weights) and isinstance(weights.shape[-2], int)
     return op.operands[:1] if plain and may_reach(columns, tuning.BFLOAT16_FEWEST_COLUMNS) else ()
+
+
+def _byte_offset(weights: Tensor) -> int | None:
+    """What to take from constant weights, and from a padding of 0, for them to fit in int8. None if nothing does."""
+    if not (weights := weights.unbroadcast()).is_constant:
+        return None
+    values = value_of(weights)
+    low, high = int(values.min(initial=0)), int(values.max(initial=0))
+    return min(max(0, high - 127), low + 128) if high - low < 256 else None
 
 
 def _cannot_saturate(weights: Tensor) -> bool:

@@ -34,7 +34,7 @@ class Tile(NamedTuple):
     product: DotKind
     rows: int
     vectors: int
-    byte_weights: Type | None = None  # for pmaddwd, if they are widened only as they are loaded
+    byte_offset: int | None = None  # if pmaddwd's weights are stored as int8: what to add once they are widened
 
     @classmethod
     def choose(cls, target: Target, product: DotKind, columns: Size) -> Tile:
@@ -61,7 +61,7 @@ class Tile(NamedTuple):
     @property
     def weight_word(self) -> Type:
         """What a panel has for each column and step."""
-        return I16 if self.byte_weights else {"float16": I16, "smmla": I64}.get(self.product, self.word)
+        return I16 if self.byte_offset is not None else {"float16": I16, "smmla": I64}.get(self.product, self.word)
 
     @property
     def packing(self) -> int:
@@ -183,8 +183,8 @@ def _tile_function(tile: Tile, height: int, strided: bool, lines: int) -> Functi
             for line in range(number, lines, tuning.TILE_UNROLL) if len(places) > 1 else ():
                 k.effect("prefetch", (ahead.load() + line * ALIGNMENT,), 2)
             columns = [(weights + place * tile.columns + vector * lanes).load(lanes) for vector in range(tile.vectors)]
-            if tile.byte_weights:
-                columns = [x.bitcast(tile.byte_weights).cast(I16).bitcast(word) for x in columns]
+            if tile.byte_offset is not None:
+                columns = [(x.bitcast(I8).cast(I16) + tile.byte_offset).bitcast(word) for x in columns]
             for row, start in enumerate(rows):
                 a = (start + (place * step if strided else place)).load().splat(lanes)
                 for vector, b in enumerate(columns):
