@@ -193,6 +193,10 @@ LEAST_RELEASED_BYTES = 32 << 20  # less than this is not worth giving back
 RUNS_BEFORE_RELEASE = 2  # in a row, that need under a quarter of it; this doubles each time that it was needed again
 MOST_RUNS_BEFORE_RELEASE = 256
 
+# Routines.
+CALLS_BEFORE_A_ROUTINE = 16  # alike and in a row; laying one out costs about what it saves on so many
+MOST_ROUTINE_BYTES = 4 << 20  # it keeps so much to itself, and a larger run would hardly notice the saving
+
 # The interpreter. Work is counted roughly in floating-point operations, or about a twentieth of a nanosecond.
 WORK_PER_ELEMENT = 4  # of loading or storing one
 GPU_WORK_PER_BYTE = 16

@@ -49,11 +49,11 @@ class RowPool:
 
     def _grow(self, rows: int) -> None:
         """One layer at a time, so that the cache never exists twice. New zeros take memory only once written."""
-        capacity, values = len(self.holders) + rows, self.variables.values
-        with self.variables.lock:
-            for name, old in values.items():
-                if old.shape[1] < capacity:
+        capacity, variables = len(self.holders) + rows, self.variables
+        with variables.lock:
+            for name in list(variables.values):
+                if (old := variables.values[name]).shape[1] < capacity:
                     larger = np.zeros((old.shape[0], capacity, old.shape[2]), old.dtype)
                     larger[:, : old.shape[1]] = old
-                    values[name] = larger
+                    variables.values = variables.values | {name: larger}
         self.holders = np.pad(self.holders, (0, rows))

@@ -83,10 +83,13 @@ class Model:
 
         `out` gives arrays to fill, for some outputs. Setting `stop`, such as a `threading.Event`, ends this run alone.
         """
+        session, is_ordinary = self._session, timeout is None and out is None and stop is None
+        if is_ordinary and (outputs := session.run_routine(inputs)) is not None:
+            return outputs
         if timeout is not None and not isinstance(timeout, Real):
             raise InputError(f"timeout must be a number of seconds, not {timeout!r}")
-        session = self._session
         run = Run(session.token, session.memory_limit, timeout, stop)
+        run.is_ordinary = is_ordinary
         if stop is not None:
             if not callable(getattr(stop, "is_set", None)):
                 raise InputError(f"stop must be an event, such as a threading.Event, not {stop!r}")
@@ -107,11 +110,15 @@ class Model:
         names = [info.name for info in self._compiled.inputs]
         if len(args) > len(names):
             raise InputError(f"the model takes {len(names)} input(s), {', '.join(map(repr, names))}; got {len(args)}")
-        if twice := named.keys() & names[: len(args)]:
+        if named and (twice := named.keys() & names[: len(args)]):
             raise InputError(f"the input {min(twice)!r} was given both by position and by name")
         inputs = dict(zip(names, args, strict=False)) | named
-        lazy = next((value for value in inputs.values() if hasattr(value, "_splice")), None)
-        results = self.run(inputs).values() if lazy is None else lazy._splice(self._session.current_graph(), inputs)
+        for value in inputs.values():
+            if hasattr(value, "_splice"):
+                results = value._splice(self._session.current_graph(), inputs)
+                break
+        else:
+            results = self.run(inputs).values()
         return next(iter(results)) if len(results) == 1 else tuple(results)
 
     @property
@@ -119,6 +126,8 @@ class Model:
         """The calling thread's last finished run of this model, or None before it has made one."""
         if (run := self._session.last.run) is None:
             return None
+        if isinstance(run, tuple):
+            return RunReport(*run, 0, 0, "none")
         resize: Any = "replanned" if run.replanned else "resized" if run.resized else "none"
         seconds = run.ended - run.started
         return RunReport(seconds, run.flops, run.memory_bytes, run.host_steps, run.kernels_compiled, resize)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from strida.devices.guarded import interrupt_postponed
 from strida.errors import LimitError, Stopped
@@ -25,11 +26,17 @@ class CancellationToken:
     count = 0
 
 
+class LastRun(threading.local):
+    run: Run | tuple[float, int, int] | None = None  # a routine leaves only its seconds, flops and bytes
+    shapes: list[Any] | None = None
+
+
 class Run:
     flops = host_steps = kernels_compiled = 0
     memory_bytes = 0  # the most at any one time
     held_bytes = 0  # between plans and between the trips of a loop on the host
     replanned = resized = False
+    is_ordinary = False  # a user's call without options, which a routine could take
     stays_on_device = False  # an input came from the device's memory, and the results are left there
     ended = 0.0
     observer: Observer | None = None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from strida import tuning
 from strida.devices.cuda_array import borrow
 from strida.devices.memory import DeviceArray
 from strida.errors import InputError, LimitError, ModelError
@@ -21,15 +21,12 @@ from strida.runtime.compiled import Compiled
 from strida.runtime.execution import Destinations, Residence, Unexpected, fill
 from strida.runtime.inputs import prepare
 from strida.runtime.outputs import destinations_in, owned
-from strida.runtime.run import CancellationToken, Observer, Run
+from strida.runtime.routine import Routine
+from strida.runtime.run import CancellationToken, LastRun, Observer, Run
+from strida.runtime.shortcuts import Shortcut
 from strida.runtime.state import Variables
 
 _flow_logger = logging.getLogger("strida.flow")
-
-
-class _LastRun(threading.local):
-    run: Run | None = None
-    shapes: list[Any] | None = None
 
 
 class Session:
@@ -37,7 +34,9 @@ class Session:
         self.compiled, self.memory_limit = compiled, memory_limit
         self.variables = variables or Variables(compiled.initial_state)
         self.token = CancellationToken()
-        self.last = _LastRun()
+        self.last = LastRun()
+        self.routine: Routine | None = None
+        self._streak: tuple[Shortcut | None, int] = None, 0  # the latest calls that were alike
         self.observer: Observer | None = None  # it hears of each step; runs are then traced
         self.output_names = [info.name for info in compiled.outputs]
         backend = compiled.backend if isinstance(compiled.backend, NativeBackend) else None
@@ -70,6 +69,21 @@ class Session:
         graph, state = self.compiled.graph, self.variables.snapshot()
         return replace(graph, initializers=graph.initializers | {name: state[name] for name in graph.state})
 
+    def run_routine(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
+        """None if the call must go through `run`."""
+        if (routine := self.routine) is None or self.observer is not None or _flow_logger.isEnabledFor(logging.DEBUG):
+            return None
+        return routine.run(inputs, self.token, self.last)
+
+    def _note(self, shortcut: Shortcut, inputs: Mapping[str, Any]) -> None:
+        """After a run that took it. The caller still has the state to itself."""
+        latest, count = self._streak
+        self._streak = shortcut, (count := count + 1 if shortcut is latest else 1)
+        if count % tuning.CALLS_BEFORE_A_ROUTINE == 0:
+            state = {name: self.variables.values[name] for name in self.compiled.initial_state}
+            suits = Routine.suits(shortcut, inputs, state)
+            self.routine = Routine(shortcut, inputs, self.output_names, list(state), self.variables) if suits else None
+
     def run(self, inputs: Mapping[str, Any], run: Run, out: Mapping[str, Any] | None = None) -> dict[str, Any]:
         last, run.observer = self.last, self.observer
         destinations: Destinations = self.destinations
@@ -86,7 +100,9 @@ class Session:
         if self.for_state:
             results, shapes = self._run_with_state(inputs, run, destinations)
         else:
-            results, shapes = self._run(inputs, {}, run, destinations)
+            results, shapes, shortcut = self._run(inputs, {}, run, destinations)
+            if shortcut and run.is_ordinary:
+                self._note(shortcut, inputs)
         outputs = dict(zip(self.output_names, results))  # noqa: B905 (the new state follows)
         if run.stays_on_device:
             outputs = {name: x if name in (out or ()) else self._lent(x) for name, x in outputs.items()}
@@ -117,8 +133,11 @@ class Session:
         while not variables.lock.acquire(timeout=0.02):
             run.poll()
         try:
-            results, shapes = self._run(inputs, variables.values, run, destinations)
-            variables.values.update(zip(self.compiled.initial_state, results[len(self.output_names) :]))  # noqa: B905
+            results, shapes, shortcut = self._run(inputs, variables.values, run, destinations)
+            new_state = zip(self.compiled.initial_state, results[len(self.output_names) :])  # noqa: B905
+            variables.values = variables.values | dict(new_state)
+            if shortcut and run.is_ordinary:
+                self._note(shortcut, inputs)
         finally:
             variables.lock.release()
             if run.committed:
@@ -127,23 +146,22 @@ class Session:
 
     def _run(
         self, inputs: Mapping[str, Any], state: dict[str, Any], run: Run, destinations: Destinations
-    ) -> tuple[list[Any], list[Any]]:
-        """Gives the outputs followed by the new state, and the shapes of the inputs."""
+    ) -> tuple[list[Any], list[Any], Shortcut | None]:
+        """Gives the outputs followed by the new state, the shapes of the inputs, and any shortcut that it took."""
         compiled = self.compiled
         tracing = run.observer is not None or _flow_logger.isEnabledFor(logging.DEBUG)
         if not (tracing or compiled.expects_wrongly) and (shortcut := compiled.shortcuts.find(inputs, state)):
             launch, names, shapes = shortcut
             values = {**state, **inputs} if state else inputs
             try:
-                return launch([values[name] for name in names], run, destinations), shapes
+                return launch([values[name] for name in names], run, destinations), shapes, shortcut
             except (Unexpected, MemoryError):  # the long way deals with these
                 run.flops = 0
         given = prepare(compiled.inputs, inputs, run.stays_on_device)
         shapes = [getattr(x, "shape", None) for x in given.values()]
         try:
-            return self._execute(
-                given | {name: state[name] for name in compiled.initial_state}, run, destinations, tracing
-            ), shapes
+            given |= {name: state[name] for name in compiled.initial_state}
+            return self._execute(given, run, destinations, tracing), shapes, None
         except MemoryError as error:
             raise LimitError(f"the run does not fit in memory: {error}") from error
         except ModelError as error:

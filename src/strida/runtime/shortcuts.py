@@ -10,7 +10,7 @@ from strida.runtime.plan import SEED_INPUT, Plan
 from strida.runtime.program import Launch
 from strida.runtime.segment import MAX_BINDINGS, BoundPlan
 
-_DENSE_AND_ALIGNED = 0x101  # NumPy's flags C_CONTIGUOUS and ALIGNED
+DENSE_AND_ALIGNED = 0x101  # NumPy's flags C_CONTIGUOUS and ALIGNED
 
 
 class Shortcut(NamedTuple):
@@ -60,7 +60,7 @@ class Shortcuts:
         return shortcut
 
     def _kinds(self, inputs: Mapping[str, Any]) -> list[Any]:
-        return [(type(x := inputs[name]), x.flags.num & _DENSE_AND_ALIGNED) for name in self.names]
+        return [(type(x := inputs[name]), x.flags.num & DENSE_AND_ALIGNED) for name in self.names]
 
     def add(self, bound: BoundPlan, values: Mapping[str, Any]) -> None:
         """Notes a plan that computes the whole graph, for inputs that look like these, which passed the checks."""

@@ -15,7 +15,10 @@ from strida.runtime.locks import Lock
 
 
 class Variables:
-    """Each lies on the device that last used it. Runs change them in place, so nobody else may hold one."""
+    """Each lies on the device that last used it. Runs change them in place, so nobody else may hold one.
+
+    `values` is replaced and never changed, which is how a routine knows whether its state is still the present one.
+    """
 
     def __init__(self, initial: Mapping[str, Array], values: Mapping[str, Any] | None = None) -> None:
         self.initial, self.lock = dict(initial), Lock()
