@@ -86,6 +86,7 @@ CODES_PREFETCH_BYTES = 2048  # memory answers in the time that so many codes tak
 CODED_TILE_ROWS = {32: 6, 16: 4}  # by the number of vector registers; each sum needs two, or one and a place in memory
 CODED_TILE_VECTORS = 2
 SCORE_BLOCK_BYTES = 16 << 10  # of attention's scores; half of a first-level cache
+QUERIES_TO_GATHER_HEADS = 256  # so many pass over the keys often enough to pay for a copy of them
 OPEN_QUERIES = 32  # the tile for an open number of queries is chosen for so many, which suits short calls too
 
 # CPU: Winograd. Its costs are in multiply-adds of one lane.

@@ -20,7 +20,7 @@ from strida.codegen.kernel.ir import F32, Index, Value
 from strida.codegen.point import Epilogue, Point, fold_lanes
 from strida.ir.attention import Attention
 from strida.ir.padding import contiguous_rows
-from strida.ir.sizes import Size, ceil_div, product
+from strida.ir.sizes import Size, ceil_div, expected, product
 from strida.ir.tensor import IOTA, Tensor
 from strida.ir.term import Term
 from strida.passes.attention import only_shifts
@@ -41,7 +41,8 @@ class TiledAttention(Anchor):
 
 def tiled(op: Attention, target: Target) -> Tensor:
     queries = op.shape[-2]
-    tile = Tile.choose(target, "float32", queries if isinstance(queries, int) else tuning.OPEN_QUERIES)
+    widths = 1, 2, 4  # the softmax works on whole rows of the tile, and LLVM takes other widths apart
+    tile = Tile.choose(target, "float32", queries if isinstance(queries, int) else tuning.OPEN_QUERIES, widths)
 
     def by_query(mask: Tensor) -> Tensor:
         """With the queries next to each other in memory, and padded to whole vectors."""
@@ -50,8 +51,16 @@ def tiled(op: Attention, target: Target) -> Tensor:
         stored = contiguous_rows(mask.unbroadcast().move_axis(-2, -1), tile.columns)
         return stored.slice(-1, 0, queries).move_axis(-1, -2).broadcast(mask.shape)
 
-    operands = (*op.operands[:3], *map(by_query, op.operands[3:]))
+    q, keys, values = op.operands[:3]
+    if expected(queries) >= tuning.QUERIES_TO_GATHER_HEADS:
+        keys, values = _by_head(keys.move_axis(-1, -2)).move_axis(-1, -2), _by_head(values)
+    operands = (q, keys, values, *map(by_query, op.operands[3:]))
     return TiledAttention(op.dtype, op.shape, operands, op.flops, op.score, op.zero_if_nan, tile).tensor
+
+
+def _by_head(x: Tensor) -> Tensor:
+    """With a head's rows next to each other, so that they stream. The product that makes them writes them so."""
+    return x if x.region.strides[-2] == x.shape[-1] else x.unbroadcast().copy().broadcast(x.shape)
 
 
 def attention(k: Kernel, group: Group) -> str:

@@ -37,13 +37,13 @@ class Tile(NamedTuple):
     byte_offset: int | None = None  # if pmaddwd's weights are stored as int8: what to add once they are widened
 
     @classmethod
-    def choose(cls, target: Target, product: DotKind, columns: Size) -> Tile:
-        """The shape that fills the registers and wastes least on padding `columns`."""
+    def choose(cls, target: Target, product: DotKind, columns: Size, widths: Sequence[int] = (1, 2, 3, 4)) -> Tile:
+        """The shape that fills the registers and wastes least on padding `columns`. `widths` are in vectors."""
         if product == "amx":
             return cls(target, product, amx.SIDE, amx.SIDE * 4 // target.vector_bytes)
         # Registers for a broadcast word, for a product on its way to the sum, and for a constant.
         spare = {"pmaddwd": 2, "vpmaddubsw": 3}.get(product, 1 if target.has_fma or "float" not in product else 2)
-        shapes = [(min((target.registers - spare) // count - 1, tuning.TILE_MOST_ROWS), count) for count in range(1, 5)]
+        shapes = [(min((target.registers - spare) // count - 1, tuning.TILE_MOST_ROWS), count) for count in widths]
         shapes = arm_tiles.SHAPES.get(product, [(rows, count) for rows, count in shapes if rows >= 4])
         if target.is_wasm or target.is_microcontroller:
             shapes = tuning.WASM_TILES if target.is_wasm else tuning.MICROCONTROLLER_TILES
