@@ -1,42 +1,21 @@
-"""Pictures: reading them, and preparing them with expressions that fuse into the model.
-
-A picture is [height, width, channels], with values from 0 to 255, and a batch of them has one more axis in front.
-Any size but the number of channels may be open.
-"""
+"""Resizing, cropping, warping, colours and normalisation, as expressions."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
 from strida import expr as E
-from strida.errors import InputError, LimitError, ModelError, UnsupportedError, how_to_install
+from strida.errors import ModelError
 from strida.expr.dimensions import as_dims, size_scalar, size_vector
 from strida.expr.promotion import as_expr
 from strida.expr.recording import apply
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
-    from PIL.Image import Image
-
     from strida.expr.dimensions import Dim, Dims
     from strida.expr.expression import Expr, Operand
-
-__all__ = [
-    "as_batch",
-    "convert_color",
-    "crop",
-    "letterbox",
-    "load_picture",
-    "nms",
-    "normalize",
-    "resize",
-    "unletterbox",
-    "warp_affine",
-]
 
 Color: TypeAlias = Literal["RGB", "BGR", "RGBA", "BGRA", "GRAY"]
 CameraFormat: TypeAlias = Literal["NV21", "NV12"]
@@ -49,43 +28,9 @@ _FILTERS: dict[str, dict[str, Any]] = {  # the attributes that make ONNX's Resiz
 }
 
 
-def load_picture(path: str | os.PathLike[str]) -> NDArray[np.uint8]:
-    """A picture file as RGB, [height, width, 3], turned upright. What is transparent is laid on white."""
-    try:
-        from PIL import Image, ImageOps
-    except ImportError as error:
-        raise UnsupportedError(f"reading pictures needs Pillow; {how_to_install('vision')}") from error
-    try:
-        with Image.open(os.path.expanduser(path)) as stored:
-            picture = _with_8_bits(ImageOps.exif_transpose(stored))
-    except Image.DecompressionBombError as error:
-        raise LimitError(f"{path} is too large a picture: {error}") from error
-    except (OSError, ValueError, SyntaxError, EOFError) as error:  # each of Pillow's decoders has its own habits
-        raise InputError(f"cannot read the picture {path}: {getattr(error, 'strerror', None) or error}") from error
-    if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return np.array(picture.convert("RGB"))
-
-
-def _with_8_bits(picture: Image) -> Image:
-    """Scales deep grey pictures, which Pillow's own conversion would clip."""
-    from PIL.Image import fromarray
-
-    if picture.mode[0] not in "IF":
-        return picture
-    values = np.nan_to_num(np.asarray(picture))
-    white = 65535
-    if picture.mode == "F":
-        white = 1 if values.max() <= 1 else 255
-    grey = np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8)
-    if "transparency" in picture.info:
-        return fromarray(np.dstack([grey, np.where(values == picture.info["transparency"], 0, 255).astype(np.uint8)]))
-    return fromarray(grey)
-
-
 def resize(picture: Operand, size: Dim | Dims, mode: Literal["nearest", "bilinear", "bicubic"] = "bilinear") -> Expr:
     """The picture at (height, width), as float32. One number sets the shorter side and keeps the proportions."""
-    x = _as_picture(picture)
+    x = as_picture(picture)
     _check_choice("mode", mode, list(_FILTERS))
     sizes = as_dims(size)
     if len(sizes) == 1:
@@ -94,7 +39,7 @@ def resize(picture: Operand, size: Dim | Dims, mode: Literal["nearest", "bilinea
         shorter: Any = min(height, width) if fixed else E.minimum(size_scalar(height), size_scalar(width))
         sizes = [side * sizes[0] // shorter for side in (height, width)]
     batch = (x[None] if x.ndim == 3 else x).astype("float32")  # other engines resize only tensors of four axes
-    shape = size_vector([batch.shape[0], *_pair("size", sizes), x.shape[-1]])
+    shape = size_vector([batch.shape[0], *as_pair("size", sizes), x.shape[-1]])
     resized = apply("Resize", batch, None, None, shape, **_FILTERS[mode])
     if x.ndim == 3:
         resized = resized.squeeze(0)
@@ -106,10 +51,10 @@ def crop(picture: Operand, size: Dim | Dims, corner: Dims | None = None) -> Expr
 
     One number gives a square. Whatever lies outside the picture is black.
     """
-    x, sizes = _as_picture(picture), _pair("size", size)
+    x, sizes = as_picture(picture), as_pair("size", size)
     limits: Sequence[Any] = x.shape[-3:-1]
     centred = [(limit - length) // 2 for limit, length in zip(limits, sizes, strict=True)]
-    top, left = centred if corner is None else _pair("corner", corner)
+    top, left = centred if corner is None else as_pair("corner", corner)
     rows, columns = E.arange(sizes[0]) + size_scalar(top), E.arange(sizes[1]) + size_scalar(left)
     part = x[..., _within(rows, limits[0]), :, :][..., _within(columns, limits[1]), :]
     return E.where(_inside(x, rows[:, None], columns), part, 0)
@@ -126,11 +71,11 @@ def warp_affine(
 
     `matrix` is 2 x 3 and may be an input. (0, 0) is the top left corner of the first pixel, as in Pillow.
     """
-    x, matrix = _as_picture(picture), as_expr(matrix).astype("float32")
+    x, matrix = as_picture(picture), as_expr(matrix).astype("float32")
     _check_choice("mode", mode, ["nearest", "bilinear"])
     if matrix.shape != (2, 3):
         raise ModelError(f"an affine matrix is [2, 3], not {list(matrix.shape)}")
-    down, across = (E.arange(length).astype("float32") + 0.5 for length in _pair("size", size))
+    down, across = (E.arange(length).astype("float32") + 0.5 for length in as_pair("size", size))
     columns, rows = (row[0] * across + row[1] * down[:, None] + row[2] for row in matrix)
 
     def pixels(row: Expr, column: Expr) -> Expr:
@@ -148,75 +93,6 @@ def warp_affine(
     return E.where(_inside(x, rows, columns), warped, E.const(fill, "float32"))
 
 
-def letterbox(picture: Operand, size: Dim | Dims, fill: float | Sequence[float] = 114) -> Expr:
-    """The whole picture, as large as fits in the centre of (height, width), as float32. One number gives a square.
-
-    It is resized as OpenCV's bilinear filter does it, without averaging, since detectors are trained on that.
-    """
-    x = _as_picture(picture)
-    (down, top), (across, left) = _letterbox_axes(x, size)
-    zero = E.const(0, "float32")
-    matrix = E.stack([E.stack([across, zero, -left * across]), E.stack([zero, down, -top * down])])
-    return warp_affine(x, matrix, size, fill=fill)
-
-
-def unletterbox(boxes: Operand, picture: Operand, size: Dim | Dims) -> Expr:
-    """Boxes of [..., (left, top, right, bottom)] in `letterbox(picture, size)`, as they lie in `picture`."""
-    x, boxes = _as_picture(picture), _as_boxes(boxes)
-    (down, top), (across, left) = _letterbox_axes(x, size)
-    height, width = (size_scalar(side).astype("float32") for side in x.shape[-3:-1])
-    moved = (boxes - E.stack([left, top] * 2)) * E.stack([across, down] * 2)
-    return E.minimum(E.maximum(moved, 0), E.stack([width, height] * 2))
-
-
-def _letterbox_axes(picture: Expr, size: Dim | Dims) -> list[tuple[Expr, Expr]]:
-    """For the rows and the columns: the picture's pixels for each of the result's, and the margin before it."""
-    sides, rooms = (
-        [size_scalar(x).astype("float32") for x in xs] for xs in (picture.shape[-3:-1], _pair("size", size))
-    )
-    scale = E.minimum(rooms[0] / sides[0], rooms[1] / sides[1])
-    lengths = [E.maximum(E.round(side * scale), 1) for side in sides]
-    return [(side / n, E.floor((room - n) / 2)) for side, room, n in zip(sides, rooms, lengths, strict=True)]
-
-
-def nms(
-    boxes: Operand,
-    scores: Operand,
-    *,
-    threshold: float = 0.25,
-    iou: float = 0.45,
-    limit: int = 300,
-    centred: bool = False,
-) -> tuple[Expr, Expr, Expr]:
-    """Non-maximum suppression. Gives the boxes, scores and classes of at most `limit` survivors, the best first.
-
-    `boxes` is [count, (left, top, right, bottom)], or if `centred` [count, (x, y, width, height)]; the result has
-    the first form. `scores` is [count] or [count, classes]. A box takes its best class, and survives if that score is
-    above `threshold` and no better survivor of the class overlaps it by more than `iou`.
-    """
-    boxes, scores = _as_boxes(boxes), as_expr(scores).astype("float32")
-    if boxes.ndim != 2 or scores.ndim not in (1, 2):
-        shapes = f"{list(boxes.shape)} and {list(scores.shape)}"
-        raise ModelError(f"nms takes the boxes [count, 4] and scores [count, classes] of one picture, not {shapes}")
-    if centred:
-        boxes = E.concat([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2], -1)
-    scores = scores[:, None] if scores.ndim == 1 else scores
-    best, classes = scores.max(-1), scores.argmax(-1)
-    # Each class moves to a place of its own, so that one pass in order of score does for all.
-    reach = E.where((best > threshold)[:, None] & (abs(boxes) < np.inf), abs(boxes), 0).max()
-    apart = boxes + (classes.astype("float32") * (2 * reach))[:, None]
-    limits = E.const([limit], "int64"), E.const([iou], "float32"), E.const([threshold], "float32")
-    kept = E.op("NonMaxSuppression", apart[None], best[None, None], *limits)[:, 2]
-    return boxes[kept], best[kept], classes[kept]
-
-
-def _as_boxes(boxes: Operand) -> Expr:
-    x = as_expr(boxes).astype("float32")
-    if not x.ndim or (isinstance(x.shape[-1], int) and x.shape[-1] != 4):
-        raise ModelError(f"boxes have 4 numbers along their last axis, but these are {list(x.shape)}")
-    return x
-
-
 def convert_color(picture: Operand, source: Color | CameraFormat, target: Color, *, video_range: bool = False) -> Expr:
     """The picture in another colour format, as float32. Alpha is dropped, or added as opaque.
 
@@ -227,7 +103,7 @@ def convert_color(picture: Operand, source: Color | CameraFormat, target: Color,
     if source in get_args(CameraFormat):
         planes = _decode_frame(as_expr(picture).astype("float32"), "VU" if source == "NV21" else "UV", video_range)
     else:
-        x = _as_picture(picture).astype("float32")
+        x = as_picture(picture).astype("float32")
         letters = "Y" if source == "GRAY" else source
         if x.shape[-1] != len(letters):
             raise ModelError(f"a picture in {source} has {len(letters)} channel(s), but this one is {list(x.shape)}")
@@ -259,7 +135,7 @@ def _decode_frame(frame: Expr, order: str, video_range: bool) -> dict[str, Expr]
 
 def normalize(picture: Operand, mean: float | Sequence[float] = 0, std: float | Sequence[float] = 1) -> Expr:
     """`(picture / 255 - mean) / std` as float32, with one number for all channels or one for each."""
-    x, spread = _as_picture(picture).astype("float32"), np.asarray(std, np.float64)
+    x, spread = as_picture(picture).astype("float32"), np.asarray(std, np.float64)
     if not spread.all():
         raise ModelError(f"std must not be zero, but is {std}")
     return x * E.const(1 / (255 * spread), "float32") - E.const(np.divide(mean, spread), "float32")
@@ -267,19 +143,19 @@ def normalize(picture: Operand, mean: float | Sequence[float] = 0, std: float | 
 
 def as_batch(picture: Operand, layout: Literal["NCHW", "NHWC"] = "NCHW") -> Expr:
     """A picture or a batch of them, with the four axes that a model takes."""
-    x = _as_picture(picture)
+    x = as_picture(picture)
     _check_choice("layout", layout, ["NCHW", "NHWC"])
     return E.convert(x[None] if x.ndim == 3 else x, layout, source="NHWC")
 
 
-def _as_picture(picture: Operand) -> Expr:
+def as_picture(picture: Operand) -> Expr:
     x = as_expr(picture)
     if x.ndim not in (3, 4):
         raise ModelError(f"a picture is [height, width, channels] or a batch of those, not {list(x.shape)}")
     return x
 
 
-def _pair(what: str, given: Dim | Dims) -> list[Any]:
+def as_pair(what: str, given: Dim | Dims) -> list[Any]:
     values = as_dims(given)
     if len(values) not in (1, 2):
         raise ModelError(f"{what} takes one number or two, not {len(values)}")
