@@ -57,3 +57,13 @@ def test_a_mask_of_positions_takes_no_memory(body, length):
         groups = [group for _, group in kernels_for(H100, data, call(1500), half)]
         sizes = [x.buffer.size for group in groups for x in group.tensors]
         assert sizes and max(evaluate(size, {"b": 3, "s": 1500}) for size in sizes) < 1500 * 1500
+
+
+def test_long_keys_and_values_may_be_copied_by_head():
+    text = """g (float[1, 300, 32] x) => (y) {
+        q = MatMul(x, a)  k = MatMul(x, b)  v = MatMul(x, c)
+        y = Attention<q_num_heads = 4, kv_num_heads = 2, is_causal = 1>(q, k, v)
+    }"""
+    data = parse(text, opset=23, a=random(32, 64) / 6, b=random(32, 32) / 6, c=random(32, 32, seed=1) / 6)
+    model, feeds = strida.load(data), {"x": random(1, 300, 32)}
+    assert_same(model.run(feeds)["y"], onnxruntime_answers(data, feeds)[0])

@@ -21,7 +21,7 @@ from strida.codegen.point import Epilogue, Point, fold_lanes
 from strida.ir.attention import Attention
 from strida.ir.padding import contiguous_rows
 from strida.ir.sizes import Size, ceil_div, expected, product
-from strida.ir.tensor import IOTA, Tensor
+from strida.ir.tensor import IOTA, Map, Tensor
 from strida.ir.term import Term
 from strida.passes.attention import only_shifts
 from strida.passes.formula import Formula
@@ -52,15 +52,20 @@ def tiled(op: Attention, target: Target) -> Tensor:
         return stored.slice(-1, 0, queries).move_axis(-1, -2).broadcast(mask.shape)
 
     q, keys, values = op.operands[:3]
-    if expected(queries) >= tuning.QUERIES_TO_GATHER_HEADS:
+    if expected(queries) >= tuning.QUERIES_TO_GATHER_HEADS and len({q.buffer, keys.buffer, values.buffer}) == 3:
         keys, values = _by_head(keys.move_axis(-1, -2)).move_axis(-1, -2), _by_head(values)
     operands = (q, keys, values, *map(by_query, op.operands[3:]))
     return TiledAttention(op.dtype, op.shape, operands, op.flops, op.score, op.zero_if_nan, tile).tensor
 
 
 def _by_head(x: Tensor) -> Tensor:
-    """With a head's rows next to each other, so that they stream. The product that makes them writes them so."""
-    return x if x.region.strides[-2] == x.shape[-1] else x.unbroadcast().copy().broadcast(x.shape)
+    """A copy with a head's rows next to each other, so that they stream. It is made only of a temporary, whose
+    memory it then frees.
+    """
+    is_temporary = isinstance(x.buffer, Map | Anchor) and x.unbroadcast().size == x.buffer.size
+    if not is_temporary or x.region.strides[-2] == x.shape[-1]:
+        return x
+    return x.unbroadcast().copy().broadcast(x.shape)
 
 
 def attention(k: Kernel, group: Group) -> str:
