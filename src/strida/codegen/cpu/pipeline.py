@@ -74,7 +74,7 @@ class CpuPipeline(Pipeline):
         rewrites["strips"] = split_into_strips
         if steps := lookup_steps(target):
             rewrites["tables"] = functools.partial(tabulate, lookup_steps=steps)
-        if target.has_matrix_unit or target.multiplies_bfloat16 or target.multiplies_float16:
+        if target.multiplies_halves:
             half, read_by = FLOAT16 if target.is_arm else amx.bfloat16(), functools.partial(read_rounded, target=target)
             rewrites["halves"] = functools.partial(store_halves, half=half, read_by=read_by)
         rewrites["select"] = functools.partial(select, target=target)

@@ -98,6 +98,10 @@ class Target:
         return self.allows_bfloat16 and "amx-bf16" in self.features
 
     @property
+    def multiplies_halves(self) -> bool:
+        return self.has_matrix_unit or self.multiplies_bfloat16 or self.multiplies_float16
+
+    @property
     def integer_dot(self) -> IntegerDot:
         if ("avx512vnni" if self.vector_bytes == 64 else "avxvnni") in self.features:
             return "vpdpbusd"

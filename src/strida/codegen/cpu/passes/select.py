@@ -87,7 +87,7 @@ def _tile(op: MatMul | Conv, columns: Size, target: Target) -> Tile | None:
 
 def read_rounded(op: Buffer, target: Target) -> Sequence[Tensor]:
     """The operands, other than weights, that its kernel would round to 16 bits before it multiplies them."""
-    if not (target.has_matrix_unit or target.multiplies_bfloat16 or target.multiplies_float16) or op.dtype != FLOAT32:
+    if not target.multiplies_halves or op.dtype != FLOAT32:
         return ()
     if isinstance(op, Attention):
         is_tiled = target.has_matrix_unit and amx_attention.fits(op) and not has_few_queries(op)

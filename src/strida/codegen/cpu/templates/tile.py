@@ -56,7 +56,7 @@ class Tile(NamedTuple):
 
     @property
     def word(self) -> Type:
-        return F64 if self.product == "float64" else F32 if "float" in self.product or self.product == "amx" else I32
+        return {"float32": F32, "float64": F64, "float16": F32, "bfloat16": F32, "amx": F32}.get(self.product, I32)
 
     @property
     def weight_word(self) -> Type:
