@@ -51,7 +51,7 @@ def _floor_divide(top: Value, divisor: Value) -> Value:
 
 class _Interpreter:
     def __init__(self, target: Target, word: Type, most_arguments: int) -> None:
-        self.target, self.most_arguments, self.is_hosted = target, most_arguments, target.system != "none"
+        self.target, self.most_arguments = target, most_arguments
         self.k = k = Builder([word.pointer, I64.pointer], I64)
         self.code, self.registers = k.parameters
         self.position, self.pool = k.variable(self.get(Register.POSITION)), self.get(Register.POOL).cast(I64.pointer)
@@ -93,7 +93,7 @@ class _Interpreter:
             with k.when(self.effort.load() > tuning.WORK_BETWEEN_CLOCKS):
                 self.effort.store(0)
                 k.leave_if(self.get(Register.FAILURE).ne(0))
-                if self.is_hosted:
+                if self.target.is_hosted:
                     with k.when(started.load().eq(0)):  # a short run never reads the clock
                         started.store(clock(k, self.target))
                     k.leave_if(patience.ne(0) & (elapsed(k, self.target, started.load()) > patience))
@@ -103,7 +103,7 @@ class _Interpreter:
         return emit(k, "run")
 
     def count_run(self, change: str) -> None:
-        if self.is_hosted:
+        if self.target.is_hosted:
             with self.k.when(self.pooled):
                 atomic(change, self.pool + Shared.RUNS, 1)
 
@@ -173,7 +173,7 @@ class _Interpreter:
         kernel, tasks, work, flops, _, scratch, _ = operands
         k, arguments = self.k, self.k.array(I64, self.most_arguments)
         count = self.gather(listed, arguments)
-        if self.is_hosted:
+        if self.target.is_hosted:
             stop = self.run_window(arguments, *operands)
         else:
             k.effect("call_pointer", (kernel.cast(U8.pointer), arguments, k.value(0), tasks, scratch.cast(U8.pointer)))

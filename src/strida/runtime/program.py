@@ -26,7 +26,9 @@ from strida.runtime.workspace import Workspace, Workspaces
 Launch: TypeAlias = Callable[[Sequence[Any], Run, Destinations], list[Any]]
 
 _FLOPS = int(Register.FLOPS)
-_start = struct.Struct(f"{Register.TASK}q{8 * (Register.ADDRESS - Register.TASK)}x").pack_into
+# The registers that the host sets for each run, and then those that begin as 0.
+START = struct.Struct(f"{Register.TASK}q{8 * (Register.ADDRESS - Register.TASK)}x")
+_start = START.pack_into
 
 
 class Program(Protocol):

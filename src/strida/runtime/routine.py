@@ -11,7 +11,7 @@ import numpy as np
 from strida import tuning
 from strida.executable.format import FIRST_ARRAY, Register
 from strida.runtime.execution import Execution, Frame, Unexpected
-from strida.runtime.program import Binding
+from strida.runtime.program import START, Binding
 from strida.runtime.run import CancellationToken, LastRun, Run
 from strida.runtime.shortcuts import DENSE_AND_ALIGNED, Shortcut
 from strida.runtime.state import Variables
@@ -63,7 +63,7 @@ class Routine:
         spare = present | {name: np.empty_like(present[name]) for name in state}
         self.turns = [(turn(present, spare), turn(spare, present))]  # it is empty while a thread has them
         start = self.program.executable.start, binding.pool_address, tuning.PATIENCE, self.workspace.address
-        self.start = np.array([*start, *[0] * (Register.ADDRESS - len(start))], np.int64).tobytes()
+        self.start = START.pack(*start, self.workspace.commands_address)
 
     @staticmethod
     def suits(shortcut: Shortcut, inputs: Mapping[str, Any], state: Mapping[str, Any]) -> bool:

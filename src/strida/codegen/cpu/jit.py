@@ -33,7 +33,7 @@ def _machine(target: Target) -> Any:
     llvm.initialize_all_asmprinters()
     features = ",".join(f"+{name}" for name in sorted(target.features))
     may_be_far_apart = target.triple.endswith("-elf")
-    relocation = "static" if target.system == "none" or may_be_far_apart else "pic"
+    relocation = "static" if not target.is_hosted or may_be_far_apart else "pic"
     model = "large" if may_be_far_apart else "small"
     architecture = llvm.Target.from_triple(target.triple)
     return architecture.create_target_machine(target.cpu, features, opt=2, reloc=relocation, codemodel=model)

@@ -56,6 +56,11 @@ class Target:
         return next((system for word, system in _SYSTEMS.items() if f"-{word}" in self.triple), "none")
 
     @property
+    def is_hosted(self) -> bool:
+        """Whether it has an operating system, and so threads, a clock and files."""
+        return self.system != "none"
+
+    @property
     def pointer_bytes(self) -> int:
         return 8 if self.is_x86 or self.is_arm else 4
 

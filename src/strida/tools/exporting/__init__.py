@@ -68,7 +68,7 @@ def export(
         raise InputError(f"weights must be one of {', '.join(_WEIGHTS)}, not {weights!r}")
     check_precision(precision or "fp32")
     processor, cpu = choose_target(target, cpu)
-    weights = weights or ("small" if processor.system == "none" else "fastest")
+    weights = weights or ("fastest" if processor.is_hosted else "small")
     processor = replace(processor, keeps_weights_small=weights != "fastest", halves_weights=weights == "fp16")
     model = model if isinstance(model, Model) else load(model, threads=1)
     precision = precision or _precision_of(model)

@@ -155,7 +155,7 @@ class Attempt:
         if name != SEED_INPUT:
             return self.state + self.package.state.offsets[name]
         seed = self.k.array(I64, 1)
-        if self.target.system == "none":
+        if not self.target.is_hosted:
             runs = global_variable(self.k, "runs")
             runs.store(runs.load() + 1)
             seed.store(runs.load().cast(I64))
@@ -222,7 +222,7 @@ class Attempt:
     def until_stopped(self) -> Value:
         k, status = self.k, self.k.variable(0)
         with k.repeat():
-            if self.target.system != "none":
+            if self.target.is_hosted:
                 with k.when(self.get(Register.POOL).ne(0)):
                     threads.Pool(self.pool, self.target).wake()
             status.store(self.interpret())

@@ -20,17 +20,17 @@ def files(
     package: Package, name: str, cpu: str, classes: Mapping[str, Sequence[str]]
 ) -> dict[str, Sequence[bytes | memoryview]]:
     """Without an operating system there are no files to read, so the weights are in the object."""
-    target, is_hosted = package.target, package.target.system != "none"
+    target = package.target
     public = {f"{name}_{stem}": function for stem, function in glue.public_functions(package).items()}
-    if not is_hosted:
+    if not target.is_hosted:
         public[f"{name}_weights"] = public_bytes(f"{name}_weights", b"".join(package.weights.pieces), ALIGNMENT)
     object_name = f"{name}.obj" if target.system == "windows" else f"{name}.o"
     build = filled("target.cmake", name, object=object_name, libraries=_libraries(target))
     return {
         object_name: [link(public, target)],
         f"{name}.h": [_header(package, name, cpu, classes)],
-        **({f"{name}.weights": package.weights.pieces} if is_hosted else {}),
-        f"{name}_example.c": [_example(package, name) if is_hosted else _firmware_example(package, name)],
+        **({f"{name}.weights": package.weights.pieces} if target.is_hosted else {}),
+        f"{name}_example.c": [_example(package, name) if target.is_hosted else _firmware_example(package, name)],
         f"{name}.strida.cmake": [build],
         PROJECT: [filled(PROJECT, name)],
     }
@@ -50,8 +50,8 @@ def _header(package: Package, name: str, cpu: str, classes: Mapping[str, Sequenc
             names = _rows([*(f'"{_escaped(text)}"' for text in classes[output.name]), "NULL"])
             lists += f"static const char *const {listed}[] = {{\n{names}\n}};\n\n"
     pool_bytes = f"{threads.FIXED_BYTES} + {threads.BYTES_PER_THREAD} * (size_t)(threads)"
-    is_hosted = package.target.system != "none"
-    extra = filled("hosted.h" if is_hosted else "firmware.h", name, max_threads=threads.MAX_THREADS, bytes=pool_bytes)
+    template = "hosted.h" if package.target.is_hosted else "firmware.h"
+    extra = filled(template, name, max_threads=threads.MAX_THREADS, bytes=pool_bytes)
     return filled(
         "header.h",
         name,
@@ -81,7 +81,7 @@ def _example(package: Package, name: str) -> bytes:
 
 
 def _firmware_example(package: Package, name: str) -> bytes:
-    registers, arrays = package.first_registers(), [package.example[info.name] for info in package.inputs]
+    registers, arrays = package.first_registers, [package.example[info.name] for info in package.inputs]
     inputs = {f"input_{number}": (x.nbytes, x.shape) for number, x in enumerate(arrays)}
     made = package.plans[0].executable.outputs[: len(package.outputs)]
     outputs = {f"output_{number}": (registers[x.size], ()) for number, x in enumerate(made)}

@@ -56,11 +56,10 @@ def _limits(guards: Sequence[Guard]) -> Iterator[str]:
         if words := _describe(symbol, values, by_symbols.get(frozenset([symbol]), [])):
             yield f"{symbol.text} is {words}"
     # Most conditions on several sizes always hold, in ways that the algebra of sizes could not show.
-    generator = np.random.default_rng(0)
-    samples = {x.text: _sample(generator, values, x.hint) for x, values in allowed.items()}
-    for guard in guards:
-        if len(symbols_in(guard.size)) > 1 and not np.all(guard.holds(samples)):
-            yield _comparison(guard)
+    if joint := [guard for guard in guards if len(symbols_in(guard.size)) > 1]:
+        generator = np.random.default_rng(0)
+        samples = {x.text: _sample(generator, values, x.hint) for x, values in allowed.items()}
+        yield from (_comparison(guard) for guard in joint if not np.all(guard.holds(samples)))
 
 
 def _candidates(symbol: Atom) -> Array:
@@ -75,7 +74,7 @@ def _allowed(symbol: Atom, guards: Sequence[Guard]) -> Array:
 
 def _sample(generator: np.random.Generator, values: Array, example: int) -> Array:
     """Small values as often as large ones, so that sizes also happen to be equal."""
-    values = np.array(sorted(values, key=abs) or [example])
+    values = values[np.argsort(np.abs(values), kind="stable")] if values.size else np.array([example])
     return np.asarray(values[(values.size ** generator.random(_SAMPLES)).astype(int) - 1])
 
 

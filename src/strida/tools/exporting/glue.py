@@ -19,7 +19,7 @@ _POINTER = U8.pointer
 def public_functions(package: Package) -> dict[str, Function]:
     target, attempts = package.target, [Attempt(package, plan).function() for plan in package.plans]
     public = {"measure": _measure(package, attempts), "run": _run(package, attempts), "reset": _reset(package)}
-    if target.system != "none":
+    if target.is_hosted:
         public |= {"pool_start": threads.start(target), "pool_stop": threads.stop(target)}
     return {name: for_any_processor(function, target) for name, function in public.items()}
 
@@ -42,7 +42,7 @@ def _run(package: Package, attempts: Sequence[Function]) -> Function:
     _check_weights(package, weights, state)
     fail_if(is_null(workspace), Status.ERROR_ARGUMENT)
     room, thread_count = k.variable(workspace_bytes), k.variable(1)
-    if package.target.system != "none":
+    if package.target.is_hosted:
         with k.when(~is_null(pool)):
             thread_count.store(threads.Pool(pool, package.target).count())
     _first_that_fits(k, attempts, [weights, state, inputs, outputs, workspace, room, pool, thread_count.load()])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,6 +14,8 @@ from strida.errors import InputError, UnsupportedError
 from strida.executable.format import SlotWord
 from strida.ir.dtypes import ALIGNMENT, Array, DType
 from strida.ir.graph import TensorInfo
+from strida.ir.sizes import hint, round_up
+from strida.lazy import lazy
 from strida.runtime.model import Model, session_of
 from strida.runtime.plan import SEED_INPUT
 from strida.tools.exporting import statuses
@@ -56,7 +57,7 @@ class Packed:
 
 class Package:
     def __init__(self, model: Model, examples: Sequence[Example], target: Target, capacity: int) -> None:
-        self.target, self.inputs, self.outputs, self.capacity = target, model.inputs, model.outputs, capacity
+        self.target, self.inputs, self.outputs = target, model.inputs, model.outputs
         self.example = examples[0].arrays
         self.plans: list[NativePlan] = []
         executor, folded = session_of(model).compiled.executor, dict[str, Array]()
@@ -85,7 +86,7 @@ class Package:
     def stack_bytes(self) -> int:
         """Of the registers, the table of slots, a kernel's arguments, and the kernel."""
         words = max(len(x.executable.registers) + len(SlotWord) * len(x.executable.slots) for x in self.plans)
-        return 1024 * math.ceil((8 * (words + self.most_arguments) + _KERNEL_STACK) / 1024)
+        return hint(round_up(8 * (words + self.most_arguments) + _KERNEL_STACK, 1024))
 
     def described_inputs(self) -> list[Described]:
         pairs = ((info, self.example[info.name]) for info in self.inputs)
@@ -99,15 +100,16 @@ class Package:
             described.append(Described.of(info, tensors[0].dtype, [x[0] if len(set(x)) == 1 else None for x in axes]))
         return described
 
+    @lazy
     def first_registers(self) -> list[int]:
         """The sizes of the first example."""
         return self.plans[0].registers_for(self.example | {SEED_INPUT: np.array(0)})
 
     def workspace_bytes(self) -> int:
         """What `measure` gives for the first example, on one thread."""
-        plan, registers = self.plans[0], self.first_registers()
+        plan, registers = self.plans[0], self.first_registers
         replaces_state = any(x.replaces is None for x in plan.executable.outputs[len(self.outputs) :])
-        slots = (-(-registers[slot.size] // ALIGNMENT) * ALIGNMENT for slot in plan.executable.slots)
+        slots = (hint(round_up(registers[slot.size], ALIGNMENT)) for slot in plan.executable.slots)
         return sum(slots) + self.state.size * replaces_state + ALIGNMENT
 
     def _check_types(self, examples: Sequence[Example]) -> None:

@@ -28,7 +28,7 @@ _CPUID = {
 }
 _OSXSAVE = 27  # of leaf 1; the system then says in XCR0 which registers it saves
 _SAVED_FOR_AVX, _SAVED_FOR_AVX512 = 0x06, 0xE0
-_ARMV7_BITS = {"neon": 12, "vfp4": 16}  # of AT_HWCAP
+_ARMV7_BITS = {"neon": (AT_HWCAP, 12), "vfp4": (AT_HWCAP, 16)}
 _CPACR, _FPU_ACCESS = 0xE000ED88, 15 << 20  # the register and the bits by which a Cortex-M switches its FPU on
 
 CHECKED = frozenset({"neon", *ARM_FEATURES, *(name for bits in _CPUID.values() for name in bits)})
@@ -117,8 +117,7 @@ define internal x86_64_sysvcc void @cpuid.code(i32, i32, ptr) naked #0 prologue 
 
 def _arm_linux(k: Builder, target: Target) -> Iterable[Value]:
     long = Type("u", 8 * target.pointer_bytes)
-    places = {name: (word, bit) for name, (word, bit, _) in ARM_FEATURES.items()}
-    for name, (word, bit) in (places if target.is_arm else {x: (AT_HWCAP, n) for x, n in _ARMV7_BITS.items()}).items():
+    for name, (word, bit, *_) in (ARM_FEATURES if target.is_arm else _ARMV7_BITS).items():
         if name in target.features:
             yield _has_all(k.emit("call", long, (k.value(word, long),), "getauxval"), [bit])
 

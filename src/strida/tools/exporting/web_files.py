@@ -17,6 +17,7 @@ from strida.errors import UnsupportedError
 from strida.tools.exporting import glue
 from strida.tools.exporting.linking import link, with_attributes
 from strida.tools.exporting.package import Described, Package
+from strida.tools.exporting.statuses import Status
 from strida.tools.exporting.templates import filled
 
 _RELAXED = "relaxed-simd"
@@ -48,6 +49,7 @@ def files(package: Package, name: str, classes: Mapping[str, Sequence[str]]) -> 
         "inputs": [_info(x, None) for x in inputs],
         "outputs": [_info(x, classes.get(x.name)) for x in outputs],
         "plans": package.coverage,
+        "statuses": {status.name: status.value for status in Status},
         "messages": package.messages,
         "hasRelaxed": _RELAXED in package.target.features,
         "maxRank": package.max_rank,
